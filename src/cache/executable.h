@@ -1,0 +1,49 @@
+// executable.h: from a program's text to something that runs, compiling as seldom as possible.
+//
+// Callable from any thread. An executable is compiling, then ready or failed. Callers that ask for the same text and
+// options while one is alive share it. A failed one is forgotten, so asking again tries again.
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+
+#include "base/text.h"
+#include "pjrt/options.h"
+#include "pjrt/runtime.h"
+
+typedef struct Executable Executable;
+
+typedef enum { EXECUTABLE_COMPILING, EXECUTABLE_READY, EXECUTABLE_FAILED } ExecutableState;
+typedef enum { SOURCE_COMPILER, SOURCE_DISK, SOURCE_REMOTE } ExecutableSource;
+
+// Background work is started only when nothing that a launch waits for is queued.
+typedef enum { PRIORITY_AWAITED, PRIORITY_BACKGROUND } CompilePriority;
+
+// Returns at once; the work is done on the pool. Takes the text, leaving it empty. The caller releases the result.
+Executable *executable_request(Text *stablehlo, const CompileOptions *options, CompilePriority priority);
+void executable_release(Executable *executable);
+
+// Lock-free.
+ExecutableState executable_state(const Executable *executable);
+// Valid once ready.
+LoadedProgram *executable_program(const Executable *executable);
+ExecutableSource executable_source(const Executable *executable);
+double executable_seconds(const Executable *executable);
+// Valid once failed.
+const Error *executable_error(const Executable *executable);
+
+// The listener is called on a pool thread, with no lock held, each time that an executable leaves the compiling state.
+void executables_set_listener(void (*listener)(void));
+
+typedef struct {
+  int64_t requests;  // distinct executables asked for
+  int64_t compiles;  // those that the compiler built
+  int64_t disk_hits;
+  int64_t remote_hits;
+  int64_t in_progress;
+  double compile_seconds;
+} CompileStats;
+CompileStats executables_stats(void);
+
+// For process exit: fails the work that has not started, and waits for that which has.
+void executables_shutdown(void);

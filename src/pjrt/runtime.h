@@ -1,0 +1,48 @@
+// runtime.h: the process's one PJRT client, and the buffers and launches on its one device.
+//
+// Callable from any thread once runtime_start has succeeded. Nothing here assumes that device memory is host memory.
+// RESOURCE_EXHAUSTED from the plugin becomes ERR_OUT_OF_MEMORY; the plugin's message is always kept.
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include "base/dtype.h"
+#include "base/error.h"
+
+typedef struct PJRT_Buffer DeviceBuffer;
+typedef struct PJRT_Event Completion;
+typedef struct LoadedProgram LoadedProgram;
+
+// Loads the plugin file and creates the client. After a failure it may be called again; after success it does nothing.
+MUST_USE Error *runtime_start(const char *plugin_path);
+bool runtime_is_started(void);
+
+typedef struct {
+  const char *platform;     // "cpu", "tpu", ...
+  const char *device_kind;  // as the plugin names it
+  int64_t memory_limit;     // bytes of device memory; the machine's where the plugin reports none
+} RuntimeInfo;
+const RuntimeInfo *runtime_info(void);
+
+// Copies row-major host data to the device. The data may be reused as soon as the call returns.
+MUST_USE Error *buffer_upload(DType dtype, int rank, const int64_t *dims, const void *data, DeviceBuffer **out);
+// Copies the whole buffer to the host in row-major order. Blocks until it has been computed and copied.
+MUST_USE Error *buffer_download(DeviceBuffer *buffer, int rank, void *data, size_t bytes);
+// Sets *out to a completion that fires once the buffer has been computed.
+MUST_USE Error *buffer_completion(DeviceBuffer *buffer, Completion **out);
+// Safe while launches that use the buffer are in flight, and required for a donated one too.
+void buffer_destroy(DeviceBuffer *buffer);
+
+// Starts the program, without waiting for it. On success the caller owns the outputs and *done.
+MUST_USE Error *loaded_program_run(LoadedProgram *program, DeviceBuffer *const *inputs, int input_count,
+                                   DeviceBuffer **outputs, Completion **done);
+
+bool completion_is_ready(Completion *completion);
+// Calls notify(context) once, from any thread, when the work ends, perhaps before returning. The completion may be
+// destroyed before then.
+void completion_notify(Completion *completion, void (*notify)(void *context), void *context);
+// Blocks until the work ends, and returns its error if it failed.
+MUST_USE Error *completion_result(Completion *completion);
+void completion_destroy(Completion *completion);
