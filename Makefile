@@ -1,0 +1,95 @@
+# Every target sets up what it needs. Several worktrees can share one environment: make build VENV=/path/to/.venv
+
+VENV ?= .venv
+PYTHON ?= python3
+JOBS ?= $(shell nproc)
+# Passed on to the demo, pytest, ctest, the benchmarks or the sweep: make bench ARGS=small_op
+ARGS ?=
+
+override VENV := $(abspath $(VENV))
+export PATH := $(VENV)/bin:$(PATH)
+export PYTHONPATH := $(CURDIR)/python
+# JAX starts libtpu whenever it is installed, and libtpu then asks the cloud's metadata server which machine it is on.
+test test-python bench conformance: export JAX_PLATFORMS := cpu
+test test-python bench conformance: export TPU_SKIP_MDS_QUERY := 1
+
+BIN := $(VENV)/bin
+PIP_INSTALL := $(BIN)/python -m pip install --quiet
+# Named by content, not dated, so that worktrees with the same pyproject.toml agree that nothing is left to install.
+INSTALLED := $(VENV)/installed/$(firstword $(shell cksum pyproject.toml))
+C_FILES := $(shell find src tests -name '*.c')
+CXX_FILES := $(shell find src -name '*.cpp')
+HEADERS := $(shell find src tests -name '*.h')
+
+.PHONY: demo test bench conformance build format lint types test-c test-python test-install clean
+.NOTPARALLEL:
+
+demo: $(INSTALLED)-demo build
+	$(BIN)/python examples/finetune_gpt2.py $(ARGS)
+
+test: lint types test-c test-python
+
+bench: $(INSTALLED)-bench build
+	$(BIN)/python -m benchmarks $(ARGS)
+
+conformance: $(INSTALLED)-dev build
+	$(BIN)/python -m tests.opinfo --dtypes f32,bf16,i64,bool,c64 --jobs $(JOBS) --journal build/conformance.jsonl $(ARGS)
+
+# Builds the extension into this tree's python/systolic. The lock lets two builds of one tree overlap safely.
+build: build/extension/build.ninja
+	flock build/extension $(BIN)/cmake --build build/extension --parallel $(JOBS) --target install
+	@$(MAKE) --no-print-directory --silent $(INSTALLED)-entry-point
+
+format: $(INSTALLED)-dev
+	$(BIN)/clang-format -i $(C_FILES) $(CXX_FILES) $(HEADERS)
+	$(BIN)/ruff check --fix-only --quiet
+	$(BIN)/ruff format
+
+TIDY := xargs -n 1 -P $(JOBS) $(BIN)/clang-tidy --quiet -p
+
+lint: $(INSTALLED)-dev build/extension/build.ninja build/c-tests/build.ninja
+	@$(BIN)/clang-format --dry-run --Werror $(C_FILES) $(CXX_FILES) $(HEADERS)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	@echo $(C_FILES) | $(TIDY) build/c-tests
+	@echo $(CXX_FILES) | $(TIDY) build/extension
+
+types: $(INSTALLED)-dev build
+	$(BIN)/mypy
+
+test-c: build/c-tests/build.ninja
+	flock build/c-tests $(BIN)/cmake --build build/c-tests --parallel $(JOBS)
+	$(BIN)/ctest --test-dir build/c-tests --parallel $(JOBS) --output-on-failure --no-tests=error $(ARGS)
+
+test-python: $(INSTALLED)-dev build
+	$(BIN)/python -m pytest --numprocesses $(JOBS) --dist worksteal $(ARGS)
+
+test-install:
+	PYTHON=$(PYTHON) tests/install.sh
+
+clean:
+	rm -rf build dist python/systolic/_C.*.so python/systolic/_build_info.py python/systolic/systolic-check-worker
+
+CONFIGURE := $(BIN)/cmake -S . -G Ninja --log-level=WARNING -DPython_EXECUTABLE=$(BIN)/python
+
+build/extension/build.ninja: | $(INSTALLED)-build
+	$(CONFIGURE) -B $(@D) -DCMAKE_INSTALL_PREFIX=$(CURDIR)/python -DCMAKE_INSTALL_MESSAGE=NEVER
+
+build/c-tests/build.ninja: | $(INSTALLED)-dev
+	$(CONFIGURE) -B $(@D) -DSYSTOLIC_C_TESTS=ON
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(addprefix $(INSTALLED)-,build demo bench dev): $(INSTALLED)-%: | $(BIN)/python
+	$(PIP_INSTALL) 'pip>=25.1'
+	$(PIP_INSTALL) --group $*
+	@mkdir -p $(@D) && touch $@
+
+# Installs the metadata alone, for the entry point. An editable install would tie the environment to one tree, whereas
+# a .pth file, which names the first tree built, yields to PYTHONPATH.
+$(INSTALLED)-entry-point: | $(INSTALLED)-build python/systolic/_autoload.py
+	$(PIP_INSTALL) --no-build-isolation --no-deps -C wheel.cmake=false -C 'wheel.exclude=systolic/*' .
+	pth=$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])')/systolic-checkout.pth; \
+	  test -d "$$(cat $$pth 2>/dev/null)" || echo $(CURDIR)/python > $$pth
+	touch $@

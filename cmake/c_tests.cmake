@@ -1,0 +1,25 @@
+# Each tests/c/test_*.c is a program, and a ctest test of the same name.
+
+enable_testing()
+ask_build_environment(libtpu LIBTPU_DIR)
+
+set(test_environment
+  SYSTOLIC_TEST_HOST_PLUGIN=${HOST_PLUGIN_DIR}/xla_cpu_pjrt.so
+  SYSTOLIC_TEST_LIBTPU=${LIBTPU_DIR}/libtpu.so
+  SYSTOLIC_TEST_WORKER=$<TARGET_FILE:systolic-check-worker>
+  # Otherwise libtpu asks the cloud's metadata server which machine it is on.
+  TPU_SKIP_MDS_QUERY=1
+  UBSAN_OPTIONS=print_stacktrace=1)
+
+file(GLOB test_sources CONFIGURE_DEPENDS tests/c/test_*.c)
+# The other sources of that folder are shared by the tests.
+file(GLOB support_sources CONFIGURE_DEPENDS tests/c/*.c)
+list(REMOVE_ITEM support_sources ${test_sources})
+
+foreach(source IN LISTS test_sources)
+  cmake_path(GET source STEM name)
+  add_executable(${name} ${source} ${support_sources})
+  target_link_libraries(${name} PRIVATE core)
+  add_test(NAME ${name} COMMAND ${name})
+  set_tests_properties(${name} PROPERTIES ENVIRONMENT "${test_environment}" TIMEOUT 600)
+endforeach()

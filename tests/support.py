@@ -1,0 +1,46 @@
+"""Helpers shared by the tests."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import textwrap
+
+import torch
+
+from tests import ROOT
+
+
+def run_python(code, env=None, *, args=(), check=True, timeout=600):
+    """Runs code (a string, or a script's Path) in a new interpreter and returns the CompletedProcess.
+
+    `env` is laid over this process's environment; a value of None removes the variable.
+    """
+    program = ["-c", textwrap.dedent(code)] if isinstance(code, str) else [code]
+    environment = {name: str(value) for name, value in {**os.environ, **(env or {})}.items() if value is not None}
+    result = subprocess.run(
+        [sys.executable, *program, *map(str, args)],
+        env=environment,
+        cwd=ROOT,
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+        check=False,
+    )
+    if check:
+        assert result.returncode == 0, f"exit status {result.returncode}\n{result.stdout}\n{result.stderr}"
+    return result
+
+
+@contextlib.contextmanager
+def counted():
+    """Yields a dict that, after the block, holds how much each of torch.tpu.stats() grew within it.
+
+    Both ends synchronize, so that the block is charged for all of its own work and for none that came before.
+    """
+    growth = {}
+    torch.tpu.synchronize()
+    before = torch.tpu.stats()
+    yield growth
+    torch.tpu.synchronize()
+    growth.update({name: value - before[name] for name, value in torch.tpu.stats().items()})
