@@ -22,6 +22,8 @@ typedef enum { PRIORITY_AWAITED, PRIORITY_BACKGROUND } CompilePriority;
 // Returns at once; the work is done on the pool. Takes the text, leaving it empty. The caller releases the result.
 Executable *executable_request(Text *stablehlo, const CompileOptions *options, CompilePriority priority);
 void executable_release(Executable *executable);
+// For when a launch comes to wait for one that was requested in the background.
+void executable_expedite(Executable *executable);
 
 // Lock-free.
 ExecutableState executable_state(const Executable *executable);
@@ -32,7 +34,8 @@ double executable_seconds(const Executable *executable);
 // Valid once failed.
 const Error *executable_error(const Executable *executable);
 
-// The listener is called on a pool thread, with no lock held, each time that an executable leaves the compiling state.
+// The listener is called with no lock held, each time that an executable leaves the compiling state: on a pool thread,
+// or on the caller's for work that executables_shutdown fails.
 void executables_set_listener(void (*listener)(void));
 
 typedef struct {
@@ -40,10 +43,13 @@ typedef struct {
   int64_t compiles;  // those that the compiler built
   int64_t disk_hits;
   int64_t remote_hits;
+  int64_t checks;      // pairs of a program and a check target that libtpu compiled
+  int64_t check_hits;  // such pairs whose acceptance was found on disk instead
   int64_t in_progress;
   double compile_seconds;
 } CompileStats;
 CompileStats executables_stats(void);
 
-// For process exit: fails the work that has not started, and waits for that which has.
+// For process exit: fails the work that has not started, and waits for that which has. Checks in flight are failed
+// too, and the helper processes end. Later requests still work, without tier 3. Does nothing in a forked child.
 void executables_shutdown(void);

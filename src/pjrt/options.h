@@ -3,6 +3,7 @@
 
 #include "base/error.h"
 #include "base/hash.h"
+#include "base/text.h"
 
 // NULL stands for the defaults wherever options are taken.
 typedef struct CompileOptions CompileOptions;
@@ -11,3 +12,15 @@ typedef struct CompileOptions CompileOptions;
 MUST_USE Error *compile_options_with(const CompileOptions *base, const char *key, const char *value,
                                      const CompileOptions **out);
 Fingerprint compile_options_fingerprint(const CompileOptions *options);
+
+// The compiler and the device that options are encoded for.
+typedef struct {
+  const char *platform;   // as in RuntimeInfo
+  int device_id;          // the one device that runs the program
+  const char *xla_flags;  // the compiler's XLA_FLAGS: a default of ours gives way to a flag of the same name
+} CompileDestination;
+
+// Appends a serialized CompileOptionsProto: the user's options over our defaults for the platform.
+// Options named xla_cpu_* or xla_tpu_* are left out for any platform but their own.
+void compile_options_encode(const CompileOptions *options, const CompileDestination *destination, size_t program_bytes,
+                            Text *proto);

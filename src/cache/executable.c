@@ -1,0 +1,156 @@
+#include "cache/executable.h"
+
+#include <pthread.h>
+#include <stdatomic.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "base/map.h"
+#include "base/memory.h"
+#include "base/pool.h"
+#include "cache/build.h"
+#include "pjrt/program.h"
+#include "pjrt/workers.h"
+
+struct Executable {
+  PoolTask task;  // first, so that a task is its executable
+  Fingerprint key;
+  int references;  // the task holds one; guarded by the mutex
+  _Atomic ExecutableState state;
+
+  Text stablehlo;  // until it is built
+  const CompileOptions *options;
+  const CheckSettings *checks;
+
+  // Written before the state changes.
+  Build build;
+  double seconds;
+  Error *error;
+};
+
+static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+static Map alive;  // those compiling or ready
+static CompileStats stats;
+static Pool *_Atomic pool;
+static _Atomic pid_t pool_process;
+static void (*_Atomic on_finish)(void);
+
+static void count(const Executable *executable) {
+  const Build *build = &executable->build;
+  stats.in_progress--;
+  stats.compile_seconds += build->compile_seconds;
+  stats.checks += build->checks;
+  stats.check_hits += build->check_hits;
+  if (!build->program) return;
+  stats.compiles += build->source == SOURCE_COMPILER;
+  stats.disk_hits += build->source == SOURCE_DISK;
+  stats.remote_hits += build->source == SOURCE_REMOTE;
+}
+
+static void destroy(Executable *executable) {
+  loaded_program_destroy(executable->build.program);
+  error_destroy(executable->error);
+  free(executable);
+}
+
+// With the mutex held. True if the caller must destroy the executable.
+static bool drop_reference(Executable *executable) {
+  if (--executable->references) return false;
+  if (executable->state == EXECUTABLE_READY) map_remove(&alive, executable->key);
+  return true;
+}
+
+static void run_task(PoolTask *task, bool cancelled) {
+  Executable *executable = (Executable *)task;
+  double start = clock_seconds();
+  if (cancelled)
+    executable->error = error_create(ERR_RUNTIME, "not compiled: the process is exiting, or cannot start a thread");
+  else if (!runtime_is_started())
+    executable->error = error_create(ERR_INTERNAL, "a program was requested before the runtime started");
+  else
+    executable->error =
+        build_program(&executable->stablehlo, executable->options, executable->checks, &executable->build);
+  executable->seconds = clock_seconds() - start;
+  text_destroy(&executable->stablehlo);
+
+  pthread_mutex_lock(&mutex);
+  count(executable);
+  if (executable->error) map_remove(&alive, executable->key);
+  executable->state = executable->error ? EXECUTABLE_FAILED : EXECUTABLE_READY;
+  bool unwanted = drop_reference(executable);
+  pthread_mutex_unlock(&mutex);
+  if (unwanted) destroy(executable);
+  void (*listener)(void) = on_finish;
+  if (listener) listener();
+}
+
+Executable *executable_request(Text *stablehlo, const CompileOptions *options, CompilePriority priority) {
+  // One that is alive already says nothing about targets that were added since.
+  const CheckSettings *checks = check_settings();
+  Fingerprint key = checks->fingerprint;
+  hash_fingerprint(&key, compile_options_fingerprint(options));
+  hash_bytes(&key, stablehlo->data, stablehlo->length);
+
+  pthread_mutex_lock(&mutex);
+  Executable *executable = map_get(&alive, key);
+  if (executable) {
+    executable->references++;
+    pthread_mutex_unlock(&mutex);
+    text_destroy(stablehlo);
+    if (priority == PRIORITY_AWAITED) executable_expedite(executable);
+    return executable;
+  }
+  executable = mem_alloc(sizeof *executable);
+  *executable = (Executable){
+      .task.run = run_task, .key = key, .references = 2, .stablehlo = *stablehlo, .options = options, .checks = checks};
+  *stablehlo = (Text){0};
+  map_put(&alive, key, executable);
+  stats.requests++;
+  stats.in_progress++;
+  if (!pool) {
+    pool = pool_create(pool_default_size());
+    pool_process = getpid();
+  }
+  pthread_mutex_unlock(&mutex);
+  pool_submit(pool, &executable->task, priority == PRIORITY_AWAITED);
+  return executable;
+}
+
+void executable_release(Executable *executable) {
+  if (!executable) return;
+  pthread_mutex_lock(&mutex);
+  bool last = drop_reference(executable);
+  pthread_mutex_unlock(&mutex);
+  if (last) destroy(executable);
+}
+
+void executable_expedite(Executable *executable) {
+  if (executable->state == EXECUTABLE_COMPILING) pool_expedite(pool, &executable->task);
+}
+
+ExecutableState executable_state(const Executable *executable) { return executable->state; }
+
+LoadedProgram *executable_program(const Executable *executable) { return executable->build.program; }
+
+ExecutableSource executable_source(const Executable *executable) { return executable->build.source; }
+
+double executable_seconds(const Executable *executable) { return executable->seconds; }
+
+const Error *executable_error(const Executable *executable) { return executable->error; }
+
+void executables_set_listener(void (*listener)(void)) { on_finish = listener; }
+
+CompileStats executables_stats(void) {
+  pthread_mutex_lock(&mutex);
+  CompileStats copy = stats;
+  pthread_mutex_unlock(&mutex);
+  return copy;
+}
+
+void executables_shutdown(void) {
+  // A forked child has none of the threads, and the workers are not its own.
+  if (pool_process != getpid()) return;
+  workers_suspend();
+  pool_drain(pool);
+  workers_resume();
+}

@@ -1,0 +1,74 @@
+// buffer.c: moving arrays to and from the device.
+#include "pjrt/client.h"
+
+static const PJRT_Buffer_Type element_types[DTYPE_COUNT] = {
+    [DTYPE_BOOL] = PJRT_Buffer_Type_PRED,
+    [DTYPE_U8] = PJRT_Buffer_Type_U8,
+    [DTYPE_I8] = PJRT_Buffer_Type_S8,
+    [DTYPE_I16] = PJRT_Buffer_Type_S16,
+    [DTYPE_I32] = PJRT_Buffer_Type_S32,
+    [DTYPE_I64] = PJRT_Buffer_Type_S64,
+    [DTYPE_U16] = PJRT_Buffer_Type_U16,
+    [DTYPE_U32] = PJRT_Buffer_Type_U32,
+    [DTYPE_U64] = PJRT_Buffer_Type_U64,
+    [DTYPE_F16] = PJRT_Buffer_Type_F16,
+    [DTYPE_BF16] = PJRT_Buffer_Type_BF16,
+    [DTYPE_F32] = PJRT_Buffer_Type_F32,
+    [DTYPE_F64] = PJRT_Buffer_Type_F64,
+    [DTYPE_C64] = PJRT_Buffer_Type_C64,
+    [DTYPE_C128] = PJRT_Buffer_Type_C128,
+    [DTYPE_F8E4M3FN] = PJRT_Buffer_Type_F8E4M3FN,
+    [DTYPE_F8E4M3FNUZ] = PJRT_Buffer_Type_F8E4M3FNUZ,
+    [DTYPE_F8E5M2] = PJRT_Buffer_Type_F8E5M2,
+    [DTYPE_F8E5M2FNUZ] = PJRT_Buffer_Type_F8E5M2FNUZ,
+    [DTYPE_F8E8M0FNU] = PJRT_Buffer_Type_F8E8M0FNU,
+};
+
+Error *buffer_upload(DType dtype, int rank, const int64_t *dims, const void *data, DeviceBuffer **out) {
+  PJRT_Client_BufferFromHostBuffer_Args upload = {
+      .client = pjrt_client.handle,
+      .data = data,
+      .type = element_types[dtype],
+      .dims = dims,
+      .num_dims = (size_t)rank,
+      .host_buffer_semantics = PJRT_HostBufferSemantics_kImmutableOnlyDuringCall,
+      .device = pjrt_client.device,
+  };
+  TRY(CLIENT_CALL(Client_BufferFromHostBuffer, &upload));
+  completion_destroy(upload.done_with_host_buffer);
+  *out = upload.buffer;
+  return NULL;
+}
+
+Error *buffer_download(DeviceBuffer *buffer, int rank, void *data, size_t bytes) {
+  // Left to itself a plugin copies in the device's order, which on a TPU depends on the shape.
+  int64_t minor_to_major[MAX_RANK];
+  for (int i = 0; i < rank; i++) minor_to_major[i] = rank - 1 - i;
+  PJRT_Buffer_MemoryLayout row_major = {
+      .struct_size = PJRT_Buffer_MemoryLayout_STRUCT_SIZE,
+      .type = PJRT_Buffer_MemoryLayout_Type_Tiled,
+      .tiled = {.struct_size = PJRT_Buffer_MemoryLayout_Tiled_STRUCT_SIZE,
+                .minor_to_major = minor_to_major,
+                .minor_to_major_size = (size_t)rank},
+  };
+  // A null destination would only ask for the size, and an empty tensor has no address.
+  char nothing;
+  PJRT_Buffer_ToHostBuffer_Args download = {
+      .src = buffer, .host_layout = &row_major, .dst = bytes ? data : &nothing, .dst_size = bytes};
+  TRY(CLIENT_CALL(Buffer_ToHostBuffer, &download));
+  Error *error = completion_result(download.event);
+  completion_destroy(download.event);
+  return error;
+}
+
+Error *buffer_completion(DeviceBuffer *buffer, Completion **out) {
+  PJRT_Buffer_ReadyEvent_Args ready = {.buffer = buffer};
+  TRY(CLIENT_CALL(Buffer_ReadyEvent, &ready));
+  *out = ready.event;
+  return NULL;
+}
+
+void buffer_destroy(DeviceBuffer *buffer) {
+  PJRT_Buffer_Destroy_Args destroy = {.buffer = buffer};
+  if (buffer) error_destroy(CLIENT_CALL(Buffer_Destroy, &destroy));
+}

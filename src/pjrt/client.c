@@ -1,0 +1,106 @@
+#include "pjrt/client.h"
+
+#include <errno.h>
+#include <pthread.h>
+#include <stdatomic.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "base/memory.h"
+#include "pjrt/identity.h"
+
+Client pjrt_client;
+
+static pthread_mutex_t start_mutex = PTHREAD_MUTEX_INITIALIZER;
+static atomic_bool started;
+
+static char *copy_sized(const char *string, size_t length) {
+  Text copy = {0};
+  text_append_bytes(&copy, string, length);
+  return text_take(&copy);
+}
+
+static Error *create_client(Client *client) {
+  PJRT_NamedValue premapped = plugin_named_value("premapped_buffer_size", PJRT_NamedValue_kInt64, 1);
+  PJRT_Client_Create_Args create = {.create_options = &premapped};
+  const char *bytes = getenv("TPU_PREMAPPED_BUFFER_SIZE");
+  if (bytes && *bytes) {
+    char *end;
+    errno = 0;
+    premapped.int64_value = strtoll(bytes, &end, 10);
+    if (*end || errno || premapped.int64_value < 0)
+      return error_create(ERR_VALUE, "TPU_PREMAPPED_BUFFER_SIZE must be a number of bytes, but got '%s'", bytes);
+    create.num_options = 1;
+  }
+  TRY(PLUGIN_CALL(client->api, Client_Create, &create));
+  client->handle = create.client;
+  return NULL;
+}
+
+static int64_t memory_limit(const Client *client) {
+  PJRT_Device_MemoryStats_Args stats = {.device = client->device};
+  Error *unsupported = PLUGIN_CALL(client->api, Device_MemoryStats, &stats);
+  bool known = !unsupported && stats.bytes_limit_is_set;
+  error_destroy(unsupported);
+  return known ? stats.bytes_limit : (int64_t)sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+}
+
+// Takes the first device that this process can address.
+static Error *adopt_device(Client *client, const char *plugin_path) {
+  const PJRT_Api *api = client->api;
+  PJRT_Client_AddressableDevices_Args devices = {.client = client->handle};
+  TRY(PLUGIN_CALL(api, Client_AddressableDevices, &devices));
+  if (!devices.num_addressable_devices) return error_create(ERR_RUNTIME, "it found no device");
+  client->device = devices.addressable_devices[0];
+
+  PJRT_Client_PlatformName_Args name = {.client = client->handle};
+  TRY(PLUGIN_CALL(api, Client_PlatformName, &name));
+  PJRT_Client_PlatformVersion_Args version = {.client = client->handle};
+  TRY(PLUGIN_CALL(api, Client_PlatformVersion, &version));
+  PJRT_Device_GetDescription_Args description = {.device = client->device};
+  TRY(PLUGIN_CALL(api, Device_GetDescription, &description));
+  PJRT_DeviceDescription_Kind_Args kind = {.device_description = description.device_description};
+  TRY(PLUGIN_CALL(api, DeviceDescription_Kind, &kind));
+  PJRT_DeviceDescription_Id_Args id = {.device_description = description.device_description};
+  TRY(PLUGIN_CALL(api, DeviceDescription_Id, &id));
+
+  const char *platform = copy_sized(name.platform_name, name.platform_name_size);
+  const char *xla_flags = getenv("XLA_FLAGS");
+  client->info = (RuntimeInfo){platform, copy_sized(kind.device_kind, kind.device_kind_size), memory_limit(client)};
+  client->destination = (CompileDestination){platform, id.id, mem_copy_string(xla_flags ? xla_flags : "")};
+
+  Fingerprint *identity = &client->compiler_identity;
+  identity_hash_plugin(identity, plugin_path);
+  hash_bytes(identity, version.platform_version, version.platform_version_size);
+  hash_string(identity, client->info.device_kind);
+  if (strcmp(platform, "cpu") == 0) identity_hash_processor(identity);
+  return NULL;
+}
+
+static Error *start(const char *plugin_path) {
+  // libtpu prints a line of its flags unless told not to.
+  setenv("TPU_LOG_STARTUP_SUMMARY", "0", /*overwrite=*/false);
+  Client client = {0};
+  TRY(plugin_load(plugin_path, &client.api));
+  Error *error = create_client(&client);
+  if (!error) error = adopt_device(&client, plugin_path);
+  if (error) {
+    PJRT_Client_Destroy_Args destroy = {.client = client.handle};
+    if (client.handle) error_destroy(PLUGIN_CALL(client.api, Client_Destroy, &destroy));
+    return error_prefix(error, "Cannot start the PJRT plugin %s", plugin_path);
+  }
+  pjrt_client = client;
+  started = true;
+  return NULL;
+}
+
+Error *runtime_start(const char *plugin_path) {
+  pthread_mutex_lock(&start_mutex);
+  Error *error = started ? NULL : start(plugin_path);
+  pthread_mutex_unlock(&start_mutex);
+  return error;
+}
+
+bool runtime_is_started(void) { return started; }
+
+const RuntimeInfo *runtime_info(void) { return &pjrt_client.info; }

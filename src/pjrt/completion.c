@@ -1,0 +1,44 @@
+// completion.c: waiting for work on the device.
+#include "base/memory.h"
+#include "pjrt/client.h"
+
+typedef struct {
+  void (*notify)(void *context);
+  void *context;
+} Notification;
+
+bool completion_is_ready(Completion *completion) {
+  PJRT_Event_IsReady_Args query = {.event = completion};
+  Error *error = CLIENT_CALL(Event_IsReady, &query);
+  // One that cannot answer counts as ready, so that its owner goes on to ask for the result.
+  bool ready = error || query.is_ready;
+  error_destroy(error);
+  return ready;
+}
+
+static void deliver(PJRT_Error *error, void *argument) {
+  Notification notification = *(Notification *)argument;
+  free(argument);
+  error_destroy(plugin_take_error(pjrt_client.api, error));
+  notification.notify(notification.context);
+}
+
+void completion_notify(Completion *completion, void (*notify)(void *context), void *context) {
+  Notification *notification = mem_copy(&(Notification){notify, context}, sizeof *notification);
+  PJRT_Event_OnReady_Args request = {.event = completion, .callback = deliver, .user_arg = notification};
+  Error *refusal = CLIENT_CALL(Event_OnReady, &request);
+  if (!refusal) return;
+  error_destroy(refusal);
+  error_destroy(completion_result(completion));
+  deliver(NULL, notification);
+}
+
+Error *completion_result(Completion *completion) {
+  PJRT_Event_Await_Args wait = {.event = completion};
+  return CLIENT_CALL(Event_Await, &wait);
+}
+
+void completion_destroy(Completion *completion) {
+  PJRT_Event_Destroy_Args destroy = {.event = completion};
+  if (completion) error_destroy(CLIENT_CALL(Event_Destroy, &destroy));
+}

@@ -1,0 +1,60 @@
+#include "pjrt/identity.h"
+
+#include <fcntl.h>
+#include <stdlib.h>
+#include <sys/auxv.h>
+#include <sys/stat.h>
+#include <unistd.h>
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
+// A plugin is hundreds of megabytes, too much to read at every start, and not all have a build id. Any rebuild moves
+// addresses throughout the file, so samples tell builds apart. The first holds the build id where there is one.
+enum { SAMPLES = 64, SAMPLE_BYTES = 4096 };
+
+static void hash_samples(Fingerprint *hash, int file, off_t size) {
+  char sample[SAMPLE_BYTES];
+  off_t last = size > SAMPLE_BYTES ? size - SAMPLE_BYTES : 0;
+  hash_int(hash, size);
+  for (int i = 0; i < SAMPLES; i++) {
+    ssize_t count = pread(file, sample, sizeof sample, last * i / (SAMPLES - 1));
+    if (count > 0) hash_bytes(hash, sample, (size_t)count);
+  }
+}
+
+static void hash_variable(Fingerprint *hash, const char *name) {
+  const char *value = getenv(name);
+  hash_string(hash, value ? value : "");
+}
+
+void identity_hash_plugin(Fingerprint *hash, const char *path) {
+  int file = open(path, O_RDONLY | O_CLOEXEC);
+  struct stat status;
+  if (file >= 0 && fstat(file, &status) == 0) hash_samples(hash, file, status.st_size);
+  if (file >= 0) close(file);
+  hash_variable(hash, "XLA_FLAGS");
+  hash_variable(hash, "LIBTPU_INIT_ARGS");
+}
+
+#if defined(__x86_64__)
+void identity_hash_processor(Fingerprint *hash) {
+  enum { EAX = 1, EBX = 2, ECX = 4, EDX = 8 };
+  // Only registers that list features or name the model: others differ from core to core.
+  static const struct {
+    unsigned leaf, subleaf, registers;
+  } leaves[] = {
+      {1, 0, EAX | ECX | EDX}, {7, 0, EBX | ECX | EDX}, {7, 1, EAX | EDX}, {0xd, 0, EAX}, {0x80000001, 0, ECX}};
+  for (size_t i = 0; i < sizeof leaves / sizeof *leaves; i++) {
+    unsigned values[4] = {0};
+    __get_cpuid_count(leaves[i].leaf, leaves[i].subleaf, &values[0], &values[1], &values[2], &values[3]);
+    for (int r = 0; r < 4; r++)
+      if (leaves[i].registers & 1U << r) hash_word(hash, values[r]);
+  }
+}
+#else
+void identity_hash_processor(Fingerprint *hash) {
+  hash_word(hash, getauxval(AT_HWCAP));
+  hash_word(hash, getauxval(AT_HWCAP2));
+}
+#endif

@@ -1,0 +1,34 @@
+// plugin.h: loading a PJRT plugin, and calling it. A plugin is never unloaded: its threads outlive any use of it.
+#pragma once
+
+#include <pjrt_c_api.h>
+
+#include "base/error.h"
+
+// Opens the file, checks its version and initializes it.
+MUST_USE Error *plugin_load(const char *path, const PJRT_Api **out);
+// Fails unless we can drive a plugin with this table. The path is for the message.
+MUST_USE Error *plugin_check_version(const PJRT_Api *api, const char *path);
+
+// Calls PJRT_<Name> and gives an Error *. `args` points to a PJRT_<Name>_Args, whose size is filled in here.
+// An older plugin's table is shorter than ours, so the entry is read only if the table reaches that far.
+#define PLUGIN_CALL(api, Name, args)                                                                  \
+  ((api)->struct_size > offsetof(PJRT_Api, PJRT_##Name) && (api)->PJRT_##Name                         \
+       ? plugin_take_error((api), (api)->PJRT_##Name((PJRT_##Name##_Args *)plugin_sized_args(         \
+                                      (PJRT_##Name##_Args *){args}, PJRT_##Name##_Args_STRUCT_SIZE))) \
+       : plugin_lacks("PJRT_" #Name))
+
+// Destroys the plugin's error and returns ours, with the same message. NULL passes through.
+MUST_USE Error *plugin_take_error(const PJRT_Api *api, PJRT_Error *error);
+MUST_USE Error *plugin_lacks(const char *entry);
+
+// Every argument struct starts with its size.
+static inline void *plugin_sized_args(void *args, size_t size) {
+  *(size_t *)args = size;
+  return args;
+}
+
+// Borrows the text.
+PJRT_Program plugin_program(const char *stablehlo, size_t length);
+// The caller sets the value.
+PJRT_NamedValue plugin_named_value(const char *name, PJRT_NamedValue_Type type, size_t count);

@@ -1,0 +1,73 @@
+#include "pjrt/program.h"
+
+#include "pjrt/client.h"
+
+// A LoadedProgram is the plugin's own object, under a name that needs no PJRT header.
+static PJRT_LoadedExecutable *handle_of(LoadedProgram *program) { return (PJRT_LoadedExecutable *)program; }
+
+Error *loaded_program_compile(const Text *stablehlo, const CompileOptions *options, LoadedProgram **out) {
+  Text proto = {0};
+  compile_options_encode(options, &pjrt_client.destination, stablehlo->length, &proto);
+  PJRT_Program program = plugin_program(stablehlo->data, stablehlo->length);
+  PJRT_Client_Compile_Args compile = {.client = pjrt_client.handle,
+                                      .program = &program,
+                                      .compile_options = proto.data,
+                                      .compile_options_size = proto.length};
+  Error *error = CLIENT_CALL(Client_Compile, &compile);
+  text_destroy(&proto);
+  if (!error) *out = (LoadedProgram *)compile.executable;
+  return error_prefix(error, "XLA could not compile the program for %s", pjrt_client.info.device_kind);
+}
+
+Error *loaded_program_serialize(LoadedProgram *program, Text *bytes) {
+  PJRT_LoadedExecutable_GetExecutable_Args unloaded = {.loaded_executable = handle_of(program)};
+  TRY(CLIENT_CALL(LoadedExecutable_GetExecutable, &unloaded));
+  PJRT_Executable_Serialize_Args serialize = {.executable = unloaded.executable};
+  Error *error = CLIENT_CALL(Executable_Serialize, &serialize);
+  if (!error) {
+    text_append_bytes(bytes, serialize.serialized_bytes, serialize.serialized_bytes_size);
+    serialize.serialized_executable_deleter(serialize.serialized_executable);
+  }
+  PJRT_Executable_Destroy_Args destroy = {.executable = unloaded.executable};
+  error_destroy(CLIENT_CALL(Executable_Destroy, &destroy));
+  return error;
+}
+
+Error *loaded_program_deserialize(const void *bytes, size_t count, LoadedProgram **out) {
+  PJRT_Executable_DeserializeAndLoad_Args load = {
+      .client = pjrt_client.handle, .serialized_executable = bytes, .serialized_executable_size = count};
+  TRY(CLIENT_CALL(Executable_DeserializeAndLoad, &load));
+  *out = (LoadedProgram *)load.loaded_executable;
+  return NULL;
+}
+
+void loaded_program_destroy(LoadedProgram *program) {
+  PJRT_LoadedExecutable_Destroy_Args destroy = {.executable = handle_of(program)};
+  if (program) error_destroy(CLIENT_CALL(LoadedExecutable_Destroy, &destroy));
+}
+
+Error *loaded_program_run(LoadedProgram *program, DeviceBuffer *const *inputs, int input_count, DeviceBuffer **outputs,
+                          Completion **done) {
+  PJRT_ExecuteOptions options = {.struct_size = PJRT_ExecuteOptions_STRUCT_SIZE};
+  PJRT_LoadedExecutable_Execute_Args execute = {.executable = handle_of(program),
+                                                .options = &options,
+                                                .argument_lists = &inputs,
+                                                .num_devices = 1,
+                                                .num_args = (size_t)input_count,
+                                                .output_lists = &outputs,
+                                                .device_complete_events = done};
+  return CLIENT_CALL(LoadedExecutable_Execute, &execute);
+}
+
+Fingerprint runtime_compiler_identity(void) { return pjrt_client.compiler_identity; }
+
+Fingerprint loaded_program_key(const Text *stablehlo, const CompileOptions *options) {
+  // The encoded form includes our defaults, which may change from one release to the next.
+  Text proto = {0};
+  compile_options_encode(options, &pjrt_client.destination, stablehlo->length, &proto);
+  Fingerprint key = pjrt_client.compiler_identity;
+  hash_bytes(&key, proto.data, proto.length);
+  hash_bytes(&key, stablehlo->data, stablehlo->length);
+  text_destroy(&proto);
+  return key;
+}

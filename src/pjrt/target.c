@@ -1,0 +1,38 @@
+#include "pjrt/target.h"
+
+#include <string.h>
+
+#include "base/memory.h"
+#include "base/text.h"
+
+// The number counts chips for v5e and v6e, and cores, two a chip, for v5p and tpu7x.
+static const OfflineTarget targets[] = {
+    {"v5e-1", "v5e:1x1", {1, 1, 1}},         {"v5e-4", "v5e:2x2", {2, 2, 1}},
+    {"v5e-8", "v5e:2x4", {2, 4, 1}},         {"v5e-16", "v5e:4x4", {2, 2, 1}},
+    {"v5e-32", "v5e:4x8", {2, 2, 1}},        {"v5e-64", "v5e:8x8", {2, 2, 1}},
+    {"v5e-128", "v5e:8x16", {2, 2, 1}},      {"v5e-256", "v5e:16x16", {2, 2, 1}},
+    {"v5p-2", "v5p:1x1x1", {1, 1, 1}},       {"v5p-8", "v5p:2x2x1", {2, 2, 1}},
+    {"v5p-16", "v5p:2x2x2", {2, 2, 1}},      {"v5p-32", "v5p:2x2x4", {2, 2, 1}},
+    {"v5p-64", "v5p:2x4x4", {2, 2, 1}},      {"v5p-128", "v5p:4x4x4", {2, 2, 1}},
+    {"v5p-256", "v5p:4x4x8", {2, 2, 1}},     {"v6e-1", "v6e:1x1", {1, 1, 1}},
+    {"v6e-4", "v6e:2x2", {2, 2, 1}},         {"v6e-8", "v6e:2x4", {2, 4, 1}},
+    {"v6e-16", "v6e:4x4", {2, 2, 1}},        {"v6e-32", "v6e:4x8", {2, 2, 1}},
+    {"v6e-64", "v6e:8x8", {2, 2, 1}},        {"v6e-128", "v6e:8x16", {2, 2, 1}},
+    {"v6e-256", "v6e:16x16", {2, 2, 1}},     {"tpu7x-2", "tpu7x:1x1x1", {1, 1, 1}},
+    {"tpu7x-8", "tpu7x:2x2x1", {2, 2, 1}},   {"tpu7x-16", "tpu7x:2x2x2", {2, 2, 1}},
+    {"tpu7x-32", "tpu7x:2x2x4", {2, 2, 1}},  {"tpu7x-64", "tpu7x:2x4x4", {2, 2, 1}},
+    {"tpu7x-128", "tpu7x:4x4x4", {2, 2, 1}}, {"tpu7x-256", "tpu7x:4x4x8", {2, 2, 1}},
+};
+
+Error *offline_target_find(const char *name, const OfflineTarget **out) {
+  for (int i = 0; i < COUNT_OF(targets); i++) {
+    if (strcasecmp(name, targets[i].name) != 0) continue;
+    *out = &targets[i];
+    return NULL;
+  }
+  Text known = {0};
+  for (int i = 0; i < COUNT_OF(targets); i++) text_format(&known, "%s%s", i ? ", " : "", targets[i].name);
+  Error *error = error_create(ERR_VALUE, "unknown TPU target '%s'; the known ones are %s", name, known.data);
+  text_destroy(&known);
+  return error;
+}

@@ -1,0 +1,28 @@
+// workers.h: the processes in which libtpu compiles offline. They start on demand and are kept for the next program.
+//
+// Callable from any thread.
+#pragma once
+
+#include "base/arena.h"
+#include "base/hash.h"
+#include "pjrt/message.h"
+
+// How to start a worker.
+typedef struct WorkerLaunch {
+  const char *worker_path, *libtpu_path;
+  const char **environment;
+  const char *xla_flags;
+  Fingerprint libtpu_identity;
+} WorkerLaunch;
+
+// Takes a copy of the environment. The result lives in the arena, which must outlive the workers.
+MUST_USE Error *worker_launch_create(Arena *arena, const char *worker_path, const char *libtpu_path,
+                                     const WorkerLaunch **out);
+
+// Blocks until there is a reply. A worker that dies on the request counts as a refusal, and one that cannot be started
+// as a failure.
+void workers_ask(const WorkerLaunch *launch, const Message *request, Message *reply);
+
+// Ends every worker and fails the requests in flight, and new ones too until workers_resume.
+void workers_suspend(void);
+void workers_resume(void);
