@@ -33,7 +33,8 @@ bench: $(INSTALLED)-bench build
 	$(BIN)/python -m benchmarks $(ARGS)
 
 conformance: $(INSTALLED)-dev build
-	$(BIN)/python -m tests.opinfo --dtypes f32,bf16,i64,bool,c64 --jobs $(JOBS) --journal build/conformance.jsonl $(ARGS)
+	$(BIN)/python -m tests.opinfo --dtypes f32,bf16,i64,bool,c64,errors --max-samples 0 \
+	  --jobs $(JOBS) --journal build/conformance.jsonl $(ARGS)
 
 # Builds the extension into this tree's python/systolic. The lock lets two builds of one tree overlap safely.
 build: build/extension/build.ninja

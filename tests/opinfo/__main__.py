@@ -1,0 +1,5 @@
+import sys
+
+from tests.opinfo.sweep import main
+
+sys.exit(main())

@@ -1,0 +1,104 @@
+"""Judges what the device did with a case against what the CPU did."""
+
+import cmath
+
+import torch
+from torch.testing._comparison import default_tolerances
+
+from tests.opinfo import known
+from tests.opinfo.entry import dtype_name
+from tests.opinfo.observe import Raised
+
+
+def tolerance(case, dtype):
+    """(rtol, atol): torch.testing's for the dtype, or the entry's own where looser, times the table's factor."""
+    own = map(max, default_tolerances(dtype), case.entry.tolerances.get(dtype, (0, 0)))
+    factor = max((row.factor for row in known.rows_for(case, known.Looser)), default=1)
+    return tuple(factor * bound for bound in own)
+
+
+def difference(reference, actual, device_name):
+    """One line that says how the outcomes differ, or None."""
+    case, expected = reference.case, reference.outcome
+    if isinstance(expected, Raised):
+        if not isinstance(actual, Raised):
+            return f"did not raise {expected}"
+        return None if actual.kind is expected.kind else f"expected {expected.kind.__name__}, got {actual}"
+    if isinstance(actual, Raised):
+        return str(actual)
+    if elsewhere := actual.result_devices - {device_name}:
+        return f"a result is on {elsewhere.pop()}"
+    if case.entry.leaves_unwritten and actual.result_strides != expected.result_strides:
+        return f"strides {actual.result_strides}, expected {expected.result_strides}"
+
+    wanted, got = _labelled(case, expected), _labelled(case, actual)
+    if wanted.keys() != got.keys():
+        return f"got {', '.join(got)}; expected {', '.join(wanted)}"
+    for label in wanted:
+        if reason := _metadata_difference(wanted[label], got[label]):
+            return f"{label}: {reason}"
+    if reference.is_random or case.entry.leaves_unwritten:
+        return None
+    for label in wanted:
+        if reason := _value_difference(reference, label, wanted[label], got[label]):
+            return f"{label}: {reason}"
+    return None
+
+
+def _labelled(case, observed):
+    results, storages = observed.results, observed.storages
+    for row in known.rows_for(case, known.NotUnique):
+        if not case.differentiates:
+            results = row.invariants(*results)
+            storages = [] if case.variant == "out" else storages
+    groups = {"result": results, "gradient": observed.gradients, "argument storage": storages}
+    return {f"{group} {index}": value for group, values in groups.items() for index, value in enumerate(values)}
+
+
+def _metadata_difference(wanted, got):
+    def describe(value):
+        if isinstance(value, torch.Tensor):
+            return f"{dtype_name(value.dtype)}{list(value.shape)}"
+        return type(value).__name__
+
+    return None if describe(wanted) == describe(got) else f"{describe(got)}, expected {describe(wanted)}"
+
+
+def _value_difference(reference, label, wanted, got):
+    if not isinstance(wanted, torch.Tensor):
+        return None if _same_python_value(reference.case, wanted, got) else f"{got!r}, expected {wanted!r}"
+    if wanted.is_floating_point() or wanted.is_complex():
+        rtol, atol = tolerance(reference.case, wanted.dtype)
+        wide = torch.complex128 if wanted.is_complex() else torch.float64
+        wanted, got = wanted.to(wide), got.to(wide)
+        wrong = ~torch.isclose(got, wanted, rtol, atol, equal_nan=True)
+        if wrong.any() and (exact := _exact_value(reference, label, wanted.shape)) is not None:
+            wrong &= ~torch.isclose(got, exact.to(wide), rtol, atol)
+        excess = ((got - wanted).abs() / (atol + rtol * wanted.abs())).nan_to_num(torch.inf, torch.inf)
+    else:
+        wrong = excess = got != wanted
+    if not wrong.any():
+        return None
+
+    worst = torch.where(wrong, excess.double(), 0).argmax()
+    position = tuple(int(index) for index in torch.unravel_index(worst, wanted.shape))
+    margin = f" ({excess[position]:.3g}x the tolerance)" if excess.is_floating_point() else ""
+    values = f"{_number(got[position])}, expected {_number(wanted[position])}"
+    return f"{int(wrong.sum())}/{wrong.numel()} differ, at {list(position)} {values}{margin}"
+
+
+def _exact_value(reference, label, shape):
+    value = _labelled(reference.case, reference.exact).get(label) if reference.exact else None
+    return value if isinstance(value, torch.Tensor) and value.shape == shape else None
+
+
+def _same_python_value(case, wanted, got):
+    if not isinstance(wanted, float | complex):
+        return wanted == got
+    rtol, atol = tolerance(case, case.dtype)
+    return cmath.isclose(wanted, got, rel_tol=rtol, abs_tol=atol) or (cmath.isnan(wanted) and cmath.isnan(got))
+
+
+def _number(element):
+    value = element.item()
+    return f"{value:.8g}" if isinstance(value, float | complex) else str(value)

@@ -1,0 +1,72 @@
+"""The one table of known gaps and looser comparisons. Keep it sorted by entry."""
+
+import dataclasses
+import fnmatch
+from collections.abc import Callable
+
+MAX_FACTOR = 10
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    entries: str  # whole names or globs, separated by spaces
+    reason: str
+    _: dataclasses.KW_ONLY
+    dtypes: str = "*"  # likewise, such as "bf16 f16"; error inputs are "errors"
+    variants: str = "*"  # likewise, such as "grad*"
+    when: Callable = lambda case: True
+
+    def covers(self, entry_name, dtype_name):
+        return _matches(entry_name, self.entries) and _matches(dtype_name, self.dtypes)
+
+    def applies_to(self, case):
+        return (
+            self.covers(case.entry.name, case.dtype_name) and _matches(case.variant, self.variants) and self.when(case)
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Gap(Row):
+    """These cases fail. The slice leaves them out; the sweep still counts them as failures."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Looser(Row):
+    """Multiplies the entry's own tolerance."""
+
+    factor: float
+
+    def __post_init__(self):
+        if not 1 < self.factor <= MAX_FACTOR:
+            raise ValueError(f"{self.entries}: the factor must be above 1 and at most {MAX_FACTOR}; beyond is a Gap")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class NotUnique(Row):
+    """Several results are right. `invariants` maps the results, on the CPU, to a list of what all of them share."""
+
+    invariants: Callable
+
+
+@dataclasses.dataclass(frozen=True)
+class FaultyCpuOut(Row):
+    """The CPU's own `out=` form is wrong, so the reference is its plain result, copied into `out`."""
+
+
+def _eigh_invariants(values, vectors):
+    return [values, vectors.abs()]
+
+
+TABLE = [
+    Gap("chalf", "the device has no complex32"),
+    NotUnique("linalg.eigh", "an eigenvector's sign or phase is arbitrary", invariants=_eigh_invariants),
+    FaultyCpuOut("nn.functional.avg_pool3d nn.functional.gelu", "the CPU leaves a strided out unwritten"),
+]
+
+
+def rows_for(case, kind):
+    return [row for row in TABLE if isinstance(row, kind) and row.applies_to(case)]
+
+
+def _matches(name, globs):
+    return any(fnmatch.fnmatchcase(name, glob) for glob in globs.split())

@@ -1,0 +1,52 @@
+"""The seeded slice of the sweep. Unlike the sweep, it passes over the ops that the table does not have."""
+
+import pytest
+import torch
+
+from tests.opinfo import catalog, known
+from tests.opinfo.cases import ERRORS, make_cases
+from tests.opinfo.device import Device
+from tests.opinfo.entry import DTYPES
+from tests.opinfo.runner import check
+from tests.opinfo.selection import cases_reaching_rows, seeded_cases, without_gaps
+
+SHARDS = 8
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+def rerun_command(case):
+    options = f"--dtypes {case.dtype_name} --sample {case.index}{' --padded' if case.padded else ''}"
+    return f"python -m tests.opinfo {case.entry.name} {options}"
+
+
+def assert_cases_pass(cases):
+    fallbacks = torch.tpu.stats()["fallbacks"]
+    verdicts = [verdict for verdict in check(cases, Device()) if not verdict.missing_op]
+    if failures := [f"{verdict}\n    {rerun_command(verdict.case)}" for verdict in verdicts if verdict.failure]:
+        pytest.fail("\n".join([f"{len(failures)} of {len(verdicts)} cases fail", *failures]), pytrace=False)
+    assert verdicts, "every case met a missing op"
+    assert torch.tpu.stats()["fallbacks"] == fallbacks
+    return {verdict.case for verdict in verdicts}
+
+
+def test_every_row_of_the_op_table_is_compared_with_the_cpu():
+    from systolic.testing import op_rows
+
+    reaching = cases_reaching_rows(catalog.all_entries(), Device(), op_rows)
+    passed = assert_cases_pass(dict.fromkeys(reaching.values()))
+    if unreached := [row for row in op_rows() if reaching.get(row) not in passed]:
+        pytest.fail(f"No sample reaches {', '.join(unreached)}. Add some in tests/opinfo/extra/.", pytrace=False)
+
+
+@pytest.mark.parametrize("shard", range(SHARDS))
+def test_seeded_cases(shard):
+    assert_cases_pass(case for entry in catalog.all_entries()[shard::SHARDS] for case in seeded_cases(entry))
+
+
+def test_error_inputs_raise_what_the_cpu_raises():
+    assert_cases_pass(case for entry in catalog.all_entries() for case in without_gaps(make_cases(entry, None)))
+
+
+def test_every_known_row_names_an_entry():
+    units = [(entry.name, dtype) for entry in catalog.all_entries() for dtype in [*DTYPES, ERRORS]]
+    assert [row.entries for row in known.TABLE if not any(row.covers(*unit) for unit in units)] == []
