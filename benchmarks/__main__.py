@@ -1,0 +1,49 @@
+"""Runs the named benchmarks, or all of them."""
+
+import argparse
+import importlib
+import os
+import re
+import sys
+import tempfile
+from importlib.metadata import version
+from pathlib import Path
+
+# Each is a module of this package with a function `run(rounds)`, and this many rounds by default.
+ROUNDS = {"small_op": 31, "train_step": 11, "generate": 3}
+
+
+def describe_machine() -> str:
+    import torch
+
+    processor = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    where = torch.tpu.get_device_name() if torch.tpu.runtime() == "tpu" else "the host runtime: this CPU, not a TPU"
+    return (
+        f"{processor[1] if processor else os.uname().machine}, {len(os.sched_getaffinity(0))} cores; "
+        f"torch {version('torch')}; JAX {version('jax')}, on the CPU\n"
+        f"Systolic runs on {where}\n"
+        "Each figure is the median over the rounds, with the quartiles. A ratio is taken within each round."
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("names", nargs="*", help=", ".join(ROUNDS))
+    parser.add_argument("--rounds", type=int, help="in each of which every contender is timed once")
+    arguments = parser.parse_args()
+    if unknown := [name for name in arguments.names if name not in ROUNDS]:
+        parser.error(f"no benchmark is named {unknown[0]}; there are {', '.join(ROUNDS)}")
+    if arguments.rounds is not None and arguments.rounds < 1:
+        parser.error("--rounds must be at least 1")
+
+    sys.stdout.reconfigure(line_buffering=True)
+    with tempfile.TemporaryDirectory(prefix="systolic-bench-") as cache:
+        os.environ["TORCH_TPU_CACHE_DIR"] = cache
+        print(describe_machine())
+        for name in arguments.names or ROUNDS:
+            print()
+            importlib.import_module(f"benchmarks.{name}").run(arguments.rounds or ROUNDS[name])
+
+
+if __name__ == "__main__":
+    main()
