@@ -82,7 +82,11 @@ def _value_difference(reference, label, wanted, got):
 
     worst = torch.where(wrong, excess.double(), 0).argmax()
     position = tuple(int(index) for index in torch.unravel_index(worst, wanted.shape))
-    margin = f" ({excess[position]:.3g}x the tolerance)" if excess.is_floating_point() else ""
+    margin = (
+        f" ({excess[position]:.3g}x the tolerance)"
+        if excess.is_floating_point() and excess[position].isfinite()
+        else ""
+    )
     values = f"{_number(got[position])}, expected {_number(wanted[position])}"
     return f"{int(wrong.sum())}/{wrong.numel()} differ, at {list(position)} {values}{margin}"
 
