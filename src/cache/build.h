@@ -14,3 +14,7 @@ typedef struct {
 // Also has the program checked for each target. The caller destroys build->program, even after an error.
 MUST_USE Error *build_program(const Text *stablehlo, const CompileOptions *options, const CheckSettings *checks,
                               Build *build);
+
+// Between these two calls, a build that would wait for another process fails instead.
+void builds_interrupt(void);
+void builds_resume(void);

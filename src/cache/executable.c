@@ -9,8 +9,8 @@
 #include "base/memory.h"
 #include "base/pool.h"
 #include "cache/build.h"
+#include "cache/remote.h"
 #include "pjrt/program.h"
-#include "pjrt/workers.h"
 
 struct Executable {
   PoolTask task;  // first, so that a task is its executable
@@ -149,8 +149,9 @@ CompileStats executables_stats(void) {
 
 void executables_shutdown(void) {
   // A forked child has none of the threads, and the workers are not its own.
-  if (pool_process != getpid()) return;
-  workers_suspend();
-  pool_drain(pool);
-  workers_resume();
+  if (pool && pool_process != getpid()) return;
+  builds_interrupt();
+  if (pool) pool_drain(pool);
+  builds_resume();
+  remote_stop();
 }

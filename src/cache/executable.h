@@ -8,6 +8,7 @@
 #include <stdint.h>
 
 #include "base/text.h"
+#include "cache/settings.h"
 #include "pjrt/options.h"
 #include "pjrt/runtime.h"
 
@@ -50,6 +51,7 @@ typedef struct {
 } CompileStats;
 CompileStats executables_stats(void);
 
-// For process exit: fails the work that has not started, and waits for that which has. Checks in flight are failed
-// too, and the helper processes end. Later requests still work, without tier 3. Does nothing in a forked child.
+// For process exit: fails the work that has not started, and waits for that which has. Work that is waiting on another
+// process fails too. Uploads to tier 3 get a few seconds, and the helper processes end. Later requests still work,
+// without tier 3. Does nothing in a forked child.
 void executables_shutdown(void);

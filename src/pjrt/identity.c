@@ -1,6 +1,7 @@
 #include "pjrt/identity.h"
 
 #include <fcntl.h>
+#include <sched.h>
 #include <stdlib.h>
 #include <sys/auxv.h>
 #include <sys/stat.h>
@@ -38,7 +39,7 @@ void identity_hash_plugin(Fingerprint *hash, const char *path) {
 }
 
 #if defined(__x86_64__)
-void identity_hash_processor(Fingerprint *hash) {
+static void hash_instruction_set(Fingerprint *hash) {
   enum { EAX = 1, EBX = 2, ECX = 4, EDX = 8 };
   // Only registers that list features or name the model: others differ from core to core.
   static const struct {
@@ -53,8 +54,15 @@ void identity_hash_processor(Fingerprint *hash) {
   }
 }
 #else
-void identity_hash_processor(Fingerprint *hash) {
+static void hash_instruction_set(Fingerprint *hash) {
   hash_word(hash, getauxval(AT_HWCAP));
   hash_word(hash, getauxval(AT_HWCAP2));
 }
 #endif
+
+void identity_hash_processor(Fingerprint *hash) {
+  hash_instruction_set(hash);
+  // XLA splits loops among the cores that it sees when it compiles.
+  cpu_set_t allowed;
+  if (sched_getaffinity(0, sizeof allowed, &allowed) == 0) hash_int(hash, CPU_COUNT(&allowed));
+}

@@ -7,5 +7,5 @@
 
 // The plugin's file, and the flags that it reads from the environment.
 void identity_hash_plugin(Fingerprint *hash, const char *path);
-// The instructions that this machine's processor offers.
+// The instructions that this machine's processor offers, and how many cores the process may use.
 void identity_hash_processor(Fingerprint *hash);

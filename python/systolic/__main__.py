@@ -1,0 +1,7 @@
+"""`python -m systolic`."""
+
+import sys
+
+from systolic import cli
+
+sys.exit(cli.main())
