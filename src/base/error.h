@@ -32,8 +32,8 @@ MUST_USE Error *error_prefix(Error *error, const char *format, ...) PRINTF_LIKE(
 MUST_USE Error *error_copy(const Error *error);
 void error_destroy(Error *error);
 
-#define TRY(call)                \
-  do {                           \
-    Error *failure_ = (call);    \
+#define TRY(call)                  \
+  do {                             \
+    Error *failure_ = (call);      \
     if (failure_) return failure_; \
   } while (0)

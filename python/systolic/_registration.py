@@ -1,0 +1,20 @@
+"""Makes "tpu" known to PyTorch."""
+
+import sys
+
+import torch
+
+from systolic import _platform
+
+
+def register(choice: _platform.Choice) -> None:
+    """Called once, at the end of `import torch`."""
+    # Loading the extension registers its hooks under this name.
+    torch.utils.rename_privateuse1_backend("tpu")
+    from systolic import _C, _runtime, tpu
+
+    _C.register_table()
+    _runtime.prepare(choice)
+    torch._register_device_module("tpu", tpu)
+    sys.modules["torch.tpu.compiler"] = tpu.compiler
+    torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)

@@ -1,0 +1,120 @@
+"""The device, as `torch.cuda` presents one. A process owns exactly one."""
+
+import contextlib
+import dataclasses
+from typing import Literal
+
+import torch
+
+from systolic import _C, _runtime
+
+DeviceLike = torch.device | str | int | None
+
+
+def check_device(device: DeviceLike) -> None:
+    """Raises ValueError unless `device` means this process's."""
+    index = device
+    if isinstance(device, str | torch.device):
+        parsed = torch.device(device)
+        if parsed.type != "tpu":
+            raise ValueError(f"Expected a tpu device, but got: {device}")
+        index = parsed.index
+    if index is not None and (not isinstance(index, int) or index > 0):
+        raise ValueError(
+            f"{device!r} is not this process's device. Each process owns one, tpu:0; start one process for each device"
+        )
+
+
+def is_available() -> bool:
+    """True: without a TPU, the device runs on the host. See `runtime`."""
+    return True
+
+
+def runtime() -> Literal["tpu", "host"]:
+    """Whether programs run on a TPU, or on this machine's CPU through XLA."""
+    return _runtime.choice().kind
+
+
+def init() -> None:
+    """Starts the runtime, which otherwise starts at the first use."""
+    _runtime.start()
+
+
+def is_initialized() -> bool:
+    """Whether the runtime has started, and can be used by this process."""
+    return _C.is_started() and not _C.is_forked()
+
+
+def device_count() -> int:
+    """1: the devices of one process."""
+    return 1
+
+
+def current_device() -> int:
+    """0: the index of this process's device."""
+    return 0
+
+
+def set_device(device: DeviceLike) -> None:
+    """Accepts this process's device, and raises ValueError for any other."""
+    check_device(device)
+
+
+class device(contextlib.nullcontext[None]):  # noqa: N801
+    """A context manager that selects a device, which can only be this process's."""
+
+    def __init__(self, device: DeviceLike) -> None:
+        super().__init__()
+        check_device(device)
+
+
+class device_of(device):  # noqa: N801
+    """Selects the device of a tensor or storage. It has no effect for one that is elsewhere."""
+
+    def __init__(self, obj: torch.Tensor | torch.UntypedStorage) -> None:
+        super().__init__(obj.device if obj.device.type == "tpu" else None)
+
+
+def synchronize(device: DeviceLike = None) -> None:
+    """Launches all pending ops, waits for the device, and raises any error that it found."""
+    check_device(device)
+    if _C.is_started():
+        torch.accelerator.synchronize()
+
+
+@dataclasses.dataclass(frozen=True)
+class DeviceProperties:
+    """What `get_device_properties` returns."""
+
+    name: str
+    total_memory: int
+    multi_processor_count: int = 1
+
+
+def get_device_properties(device: DeviceLike = None) -> DeviceProperties:
+    """The device's name and its memory in bytes. On the host these are the CPU's."""
+    check_device(device)
+    init()
+    _, kind, memory = _C.runtime_info()
+    return DeviceProperties(kind if runtime() == "tpu" else f"XLA host ({kind})", memory)
+
+
+def get_device_name(device: DeviceLike = None) -> str:
+    """The name in `get_device_properties`."""
+    return get_device_properties(device).name
+
+
+def is_bf16_supported(including_emulation: bool = True) -> bool:
+    """True."""
+    return True
+
+
+def get_amp_supported_dtype() -> list[torch.dtype]:
+    """The dtypes that `torch.autocast("tpu")` accepts."""
+    return [torch.bfloat16, torch.float16, torch.float32]
+
+
+def stats() -> dict[str, float]:
+    """Counts since the start, described in docs/api.md. Waits for compiles under way, but launches nothing."""
+    _C.settle()
+    return _C.stats()

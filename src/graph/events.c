@@ -1,0 +1,33 @@
+#include "graph/events.h"
+
+#include <stdatomic.h>
+
+#include "base/memory.h"
+
+static atomic_bool is_verbose;
+static _Thread_local Event *oldest, *newest;
+
+void events_set_verbose(bool verbose) { atomic_store(&is_verbose, verbose); }
+
+bool events_are_verbose(void) { return atomic_load_explicit(&is_verbose, memory_order_relaxed); }
+
+void events_add(Event event) {
+  Event *added = mem_copy(&event, sizeof event);
+  *(oldest ? &newest->next : &oldest) = added;
+  newest = added;
+}
+
+Event *events_take(void) {
+  Event *first = oldest;
+  oldest = NULL;
+  return first;
+}
+
+void events_destroy(Event *first) {
+  for (Event *event = first, *next; event; event = next) {
+    next = event->next;
+    free(event->detail);
+    free(event->stablehlo);
+    free(event);
+  }
+}

@@ -1,0 +1,131 @@
+// graph.h: storages, and the ops that are recorded on them.
+//
+// A storage is unwritten, or holds one immutable value. A value is the result of a node, which is an op that has not
+// run, or else a buffer. Every op records nodes. A cut turns some nodes into a program and queues its launch; the mode
+// only says when to cut. Launches run in order, each as soon as its program has compiled.
+//
+// Callable from any thread. One lock guards the layer, and nothing waits while holding it.
+#pragma once
+
+#include "base/memory.h"
+#include "ops/call.h"
+#include "pjrt/options.h"
+
+typedef struct Recorder Recorder;
+
+typedef enum { MODE_STRICT, MODE_DEBUG, MODE_FUSE } EagerMode;
+
+// The settings in force on the calling thread.
+typedef struct {
+  EagerMode mode;
+  Precision precision;
+  const CompileOptions *options;
+  Recorder *recorder;  // the innermost, or NULL
+} Scope;
+
+// Called about ten times a second by a thread that waits, with no lock held. Returning false ends the wait with
+// ERR_INTERRUPTED. After a wait that it saw, it is called once more with a negative time.
+typedef bool (*WaitHook)(double seconds, bool is_compiling);
+
+MUST_USE Error *graph_start(const char *plugin_path, Target target, WaitHook hook);
+bool graph_is_started(void);
+// True in a child that was forked after the start, where the device cannot be used.
+bool graph_is_forked(void);
+// For process exit: drops the launches that still wait for a compile, and waits for those that run.
+void graph_shutdown(void);
+
+// Storages.
+
+MUST_USE Error *storage_create(const Scope *scope, int64_t bytes, Storage **out);
+// Tells an unwritten storage how its bytes will probably be used.
+void storage_suggest_shape(Storage *storage, const View *view);
+// Never blocks.
+void storage_destroy(Storage *storage);
+// The start of a range that no other live storage shares. It names no memory.
+uintptr_t storage_address(const Storage *storage);
+// NULL if none does. Slow.
+Storage *storage_containing(uintptr_t address);
+// Copies the first bytes.
+MUST_USE Error *storage_copy(const Scope *scope, Storage *to, Storage *from, int64_t bytes);
+
+// Ops. Each one ends with graph_end_op, however many calls it is made of.
+
+typedef struct {
+  Storage *storage;  // NULL unless the result is a tensor. The caller owns it
+  const View *view;  // valid until the storage is written
+  bool is_integer;
+  int64_t integer;
+} Result;
+typedef VECTOR(Result) Results;
+
+// Appends the op's results, and applies its side effects.
+MUST_USE Error *graph_call(const Scope *scope, const Call *call, Results *results);
+// Sets a tensor to another of the same sizes, casting if need be.
+MUST_USE Error *graph_assign(const Scope *scope, const Tensor *to, const Tensor *from);
+MUST_USE Error *graph_end_op(const Scope *scope);
+
+// Transfers. Host data is row-major, in the tensor's dtype.
+
+// padded_dims is a DimSet, or one of these.
+enum { PAD_NEVER = 0, PAD_IF_VARYING = -1 };
+MUST_USE Error *graph_upload(const Scope *scope, const Tensor *to, const void *data, int64_t padded_dims);
+MUST_USE Error *graph_download(const Scope *scope, const Tensor *from, void *data, bool is_scalar);
+
+// Cuts and waits.
+
+typedef enum {
+  CUT_EACH_OP,
+  CUT_DEBUG,
+  CUT_TRANSFER,
+  CUT_SCALAR,
+  CUT_SYNCHRONIZE,
+  CUT_BACKWARD,
+  CUT_OPTIMIZER,
+  CUT_REPEAT,
+  CUT_TOO_MANY_OPS,
+  CUT_TOO_MANY_BYTES,
+  CUT_RECORDING,
+} CutReason;
+const char *cut_reason_name(CutReason reason);
+
+// Launches everything that is pending, without waiting.
+MUST_USE Error *graph_flush(const Scope *scope, CutReason reason);
+// Also waits, and raises the errors that have not been raised yet.
+MUST_USE Error *graph_synchronize(const Scope *scope);
+// Also tells whether the device has finished everything.
+MUST_USE Error *graph_query(const Scope *scope, bool *is_idle);
+
+// A point in the order of launches.
+typedef struct Marker Marker;
+// Flushes first.
+MUST_USE Error *marker_create(const Scope *scope, Marker **out);
+void marker_destroy(Marker *marker);
+bool marker_is_reached(const Marker *marker);
+MUST_USE Error *marker_wait(Marker *marker);
+// When the host learnt that it was reached, by clock_seconds.
+double marker_time(const Marker *marker);
+
+// Accounts.
+
+typedef struct {
+  int64_t current, peak, added, removed;
+} Gauge;
+
+typedef struct {
+  int64_t ops, launches, host_reads;
+  int64_t programs;       // lowered, whether or not they then had to be compiled
+  int64_t held_programs;  // in tier 1
+  int64_t pending_ops;
+  int64_t padding_faults;  // lowerings that failed for padded sizes, and were redone for fixed ones
+  int64_t out_of_memory;
+  Gauge bytes, blocks;  // of buffers, padding included, and of unwritten storages
+} GraphStats;
+GraphStats graph_stats(void);
+// Waits until each queued launch has its buffers, so that the gauges do not depend on the compiler's speed.
+MUST_USE Error *graph_settle(void);
+void graph_reset_gauges(bool peaks, bool totals);
+// Empties tier 1 and the memo.
+void graph_forget_programs(void);
+
+// The extents of the buffer that holds the storage's value; -1 if it has none. Otherwise returns the rank.
+int storage_extents(Storage *storage, int64_t extents[MAX_RANK]);

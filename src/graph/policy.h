@@ -1,0 +1,12 @@
+// policy.h: when to cut. It looks only at the sequence of ops, never at a clock, so every run and rank cuts alike.
+// All of it needs the graph's lock.
+#pragma once
+
+#include "graph/value.h"
+
+void policy_note_node(const Plan *plan, int64_t result_bytes);
+void policy_note_upload(int64_t bytes);
+
+// Cuts every pending node, or only those that the value needs.
+void policy_cut_all(const Scope *scope, CutReason reason);
+void policy_cut_for(const Scope *scope, Value *value, CutReason reason);

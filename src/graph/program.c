@@ -1,0 +1,167 @@
+#include "graph/program.h"
+
+#include <string.h>
+
+#include "base/map.h"
+#include "graph/state.h"
+#include "hlo/v.h"
+
+enum { MOST_WASTED_BYTES = 256 << 20 };
+
+typedef struct {
+  Builder *b;
+  const Subgraph *subgraph;
+  const Generality *generality;
+  Map symbols_by_value;
+  int symbol_count, slot_count, dim_count;
+} Lowerer;
+
+// Varying sizes that are equal now are taken to be one size, which spares the program most of its masks and scalars.
+static Size varying_size(Lowerer *l, int64_t value) {
+  Size symbol = size_symbol(l->b, l->symbol_count++, value);
+  Fingerprint key = {0};
+  hash_int(&key, value);
+  Size first = map_get(&l->symbols_by_value, key);
+  if (first && size_eq(l->b, first, symbol)) return first;
+  map_put(&l->symbols_by_value, key, (void *)symbol);
+  return symbol;
+}
+
+static Val lower_input(Lowerer *l, int input) {
+  Builder *b = l->b;
+  const Form *form = l->subgraph->inputs.items[input]->form;
+  Shape shape = {form->rank};
+  for (int d = 0; d < form->rank; d++) shape.dims[d] = size_const(b, 1);
+  for (const Factor *factor = form->factors; factor < form->factors + form->factor_count; factor++) {
+    bool is_unsteady = l->generality && l->generality->dim_is_unsteady[l->dim_count + factor->dim];
+    Size size = factor->is_padded ? varying_size(l, factor->size)
+                                  : (is_unsteady ? size_unsteady_const : size_const)(b, factor->size);
+    shape.dims[factor->dim] = size_merge(b, shape.dims[factor->dim], size);
+  }
+  l->dim_count += form->rank;
+  Val parameter = builder_parameter(b, form->dtype, shape, l->subgraph->donated.items[input]);
+  return l->generality ? parameter : v_unpad(b, parameter, dims_below(form->rank));
+}
+
+static Size lower_slot(Lowerer *l, Slot slot) {
+  if (!l->generality) return size_const(l->b, slot.value);
+  if (!l->generality->slot_varies[l->slot_count++]) return size_tentative_symbol(l->b, l->symbol_count++, slot.value);
+  return slot.is_offset ? size_symbol(l->b, l->symbol_count++, slot.value) : varying_size(l, slot.value);
+}
+
+static Vals lower_outputs(Lowerer *l) {
+  Builder *b = l->b;
+  const Subgraph *subgraph = l->subgraph;
+  // Laid out so that an operand indexes it directly, inputs being negative.
+  Val *values = SCRATCH(b, Val, subgraph->inputs.count + subgraph->result_count) + subgraph->inputs.count;
+  for (int i = 0; i < subgraph->inputs.count; i++) values[-1 - i] = lower_input(l, i);
+
+  const int *operand = subgraph->operands.items;
+  for (int p = 0, result_count = 0, number_count = 0; p < subgraph->plans.count && !builder_failed(b); p++) {
+    Plan *plan = subgraph->plans.items[p];
+    Val *inputs = SCRATCH(b, Val, plan->input_count);
+    Size *slots = SCRATCH(b, Size, plan->slot_count);
+    for (int i = 0; i < plan->input_count; i++) inputs[i] = values[*operand++];
+    for (int i = 0; i < plan->slot_count; i++) slots[i] = lower_slot(l, plan->slots[i]);
+    const Number *numbers = plan->number_count ? subgraph->numbers.items + number_count : NULL;
+    Vals results = plan_lower(b, plan, inputs, slots, numbers, number_count);
+    for (int i = 0; i < results.count; i++) values[result_count++] = results.items[i];
+    number_count += plan->number_count;
+  }
+  Val *outputs = SCRATCH(b, Val, subgraph->outputs.count);
+  for (int i = 0; i < subgraph->outputs.count; i++) outputs[i] = values[subgraph->outputs.items[i]];
+  return (Vals){subgraph->outputs.count, outputs};
+}
+
+static void keep_output(Builder *b, Program *program, int index, Val output) {
+  Factor factors[MAX_FACTORS + MAX_RANK];
+  int ids[MAX_FACTORS + MAX_RANK], count = 0;
+  for (int d = 0; d < val_rank(output); d++) {
+    Size sizes[MAX_FACTORS];
+    for (int i = 0, n = size_factors(b, val_size(b, output, d), sizes); i < n; i++, count++) {
+      factors[count] = (Factor){d, !size_is_const(sizes[i]), size_example(sizes[i]), size_extent(b, sizes[i])};
+      ids[count] = size_id(sizes[i]);
+    }
+  }
+  program->output_forms[index] = form_create(val_dtype(output), val_rank(output), count, factors);
+  program->output_sizes[index] = arena_copy(&program->arena, ids, (size_t)count * sizeof *ids);
+}
+
+static Program *keep_program(Builder *b, Vals outputs) {
+  BuilderSummary summary = builder_summary(b);
+  Program *program = mem_alloc(sizeof *program);
+  *program = (Program){.references = 1,
+                       .output_count = outputs.count,
+                       .binding_count = summary.binding_count,
+                       .word_count = summary.word_count,
+                       .check_count = summary.check_count};
+  Arena *arena = &program->arena;
+  program->output_forms = ARENA_ARRAY(arena, Form *, outputs.count);
+  program->output_sizes = ARENA_ARRAY(arena, int *, outputs.count);
+  for (int i = 0; i < outputs.count; i++) keep_output(b, program, i, outputs.items[i]);
+  program->bindings = arena_copy(arena, summary.bindings, (size_t)summary.binding_count * sizeof(Binding));
+  program->sent_words = ARENA_ARRAY(arena, uint32_t, summary.word_count);
+  program->checks = arena_copy(arena, summary.checks, (size_t)summary.check_count * sizeof(Check));
+  for (Check *check = program->checks; check < program->checks + program->check_count; check++)
+    check->message = arena_copy(arena, check->message, strlen(check->message) + 1);
+  return program;
+}
+
+// A program that was offered varying sizes may still have pinned them all.
+static bool uses_varying_sizes(const Program *program, const Subgraph *subgraph) {
+  bool uses = false;
+  for (int i = 0; i < program->binding_count; i++) uses |= program->bindings[i].is_size;
+  for (int i = 0; i < program->output_count; i++) uses |= program->output_forms[i]->is_padded;
+  for (int i = 0; i < subgraph->inputs.count; i++) uses |= subgraph->inputs.items[i]->form->is_padded;
+  return uses;
+}
+
+Error *program_lower(const Subgraph *subgraph, const Generality *generality, Program **out, Text *stablehlo,
+                     bool *is_wasteful) {
+  Lowerer l = {builder_create(graph.target), subgraph, generality};
+  Vals outputs = lower_outputs(&l);
+  Error *error = builder_take_error(l.b);
+  if (!error) {
+    builder_print(l.b, outputs, stablehlo);
+    *out = keep_program(l.b, outputs);
+    if (generality && uses_varying_sizes(*out, subgraph)) (*out)->formulas = size_formulas_create(l.b);
+    *is_wasteful = builder_summary(l.b).wasted_bytes > MOST_WASTED_BYTES;
+  }
+  map_destroy(&l.symbols_by_value, NULL);
+  builder_destroy(l.b);
+  return error;
+}
+
+Program *program_retain(Program *program) {
+  program->references++;
+  return program;
+}
+
+void program_release(Program *program) {
+  if (--program->references) return;
+  if (program->executable) executable_release(program->executable);
+  if (program->words_buffer) buffer_destroy(program->words_buffer);
+  for (int i = 0; i < program->output_count; i++) form_release(program->output_forms[i]);
+  size_formulas_destroy(program->formulas);
+  arena_destroy(&program->arena);
+  free(program);
+}
+
+Form *instance_output_form(const Instance *instance, int output) {
+  Form *example = instance->program->output_forms[output];
+  if (!example->is_padded) return form_retain(example);
+  Factor factors[MAX_FACTORS + MAX_RANK];
+  for (int i = 0; i < example->factor_count; i++) {
+    factors[i] = example->factors[i];
+    factors[i].size = instance->sizes[instance->program->output_sizes[output][i]];
+  }
+  return form_create(example->dtype, example->rank, example->factor_count, factors);
+}
+
+void instance_pack_words(const Instance *instance, const Number *numbers, uint32_t *words) {
+  const Program *program = instance->program;
+  for (const Binding *binding = program->bindings; binding < program->bindings + program->binding_count; binding++) {
+    Number number = binding->is_size ? number_int(instance->sizes[binding->source]) : numbers[binding->source];
+    number_pack(number, binding->dtype, words + binding->word);
+  }
+}

@@ -1,0 +1,54 @@
+// program.h: a lowered subgraph: its executable, and how to fit it to each launch. Needs the graph's lock.
+#pragma once
+
+#include "cache/executable.h"
+#include "graph/subgraph.h"
+
+// Which of a subgraph's numbers a program is to leave open.
+typedef struct {
+  const bool *slot_varies;      // one for each slot of each plan
+  const bool *dim_is_unsteady;  // one for each dimension of each input
+} Generality;
+
+typedef struct Program {
+  int references;
+  int64_t number;
+  Executable *executable;
+
+  // NULL in a program for one set of sizes, whose forms then need no adjusting.
+  SizeFormulas *formulas;
+  int output_count;
+  Form **output_forms;
+  int **output_sizes;  // for each factor of each form, its size's id
+  Binding *bindings;
+  int binding_count, word_count;
+  Check *checks;
+  int check_count;
+  Arena arena;
+
+  // The last launch's scalars, already on the device. Only the thread that runs the queue touches these.
+  uint32_t *sent_words;
+  DeviceBuffer *words_buffer;
+
+  // For tier 1.
+  Fingerprint key, group;
+  struct Program *next_variant, *older, *newer;
+  uint8_t birthplace;
+} Program;
+
+// Lowers the subgraph, for its present sizes alone if generality is NULL. The program has no executable yet.
+// *is_wasteful tells that its padding costs too much.
+MUST_USE Error *program_lower(const Subgraph *subgraph, const Generality *generality, Program **out, Text *stablehlo,
+                              bool *is_wasteful);
+Program *program_retain(Program *program);
+void program_release(Program *program);
+
+// A program, with the sizes of one launch.
+typedef struct {
+  Program *program;
+  const int64_t *sizes;  // by id; NULL if the program has no formulas
+} Instance;
+
+// The caller releases it.
+Form *instance_output_form(const Instance *instance, int output);
+void instance_pack_words(const Instance *instance, const Number *numbers, uint32_t *words);

@@ -1,0 +1,142 @@
+#include "graph/programs.h"
+
+#include "base/map.h"
+#include "graph/events.h"
+#include "graph/history.h"
+#include "graph/state.h"
+
+enum { MOST_PROGRAMS = 4096 };
+
+static Map programs;  // to the first of a list of variants
+static Program *oldest, *newest;
+
+// Scratch, under the lock.
+static IntVector symbols, sizes;
+
+static void unlink_by_age(Program *program) {
+  *(program->older ? &program->older->newer : &oldest) = program->newer;
+  *(program->newer ? &program->newer->older : &newest) = program->older;
+}
+
+static void link_as_newest(Program *program) {
+  program->older = newest;
+  program->newer = NULL;
+  *(newest ? &newest->newer : &oldest) = program;
+  newest = program;
+}
+
+static void evict(Program *program) {
+  Program *first = map_get(&programs, program->key), **link = &first;
+  while (*link != program) link = &(*link)->next_variant;
+  *link = program->next_variant;
+  if (first)
+    map_put(&programs, program->key, first);
+  else
+    map_remove(&programs, program->key);
+  unlink_by_age(program);
+  graph.stats.held_programs--;
+  program_release(program);
+}
+
+static void file(Program *program, Fingerprint key) {
+  if (graph.stats.held_programs == MOST_PROGRAMS) evict(oldest);
+  program->key = key;
+  program->next_variant = map_get(&programs, key);
+  map_put(&programs, key, program);
+  link_as_newest(program);
+  graph.stats.held_programs++;
+}
+
+void programs_clear(void) {
+  while (oldest) evict(oldest);
+  history_clear();
+}
+
+static bool guards_hold(const Program *program) {
+  if (!program->formulas) return true;
+  while (sizes.count < size_formulas_count(program->formulas)) VECTOR_PUSH(sizes, 0);
+  return size_formulas_evaluate(program->formulas, symbols.items, sizes.items);
+}
+
+static Program *look_up(Fingerprint key) {
+  Program *program = map_get(&programs, key);
+  while (program && !guards_hold(program)) program = program->next_variant;
+  if (!program) return NULL;
+  if (executable_state(program->executable) == EXECUTABLE_FAILED) {
+    evict(program);
+    return NULL;
+  }
+  unlink_by_age(program);
+  link_as_newest(program);
+  return program;
+}
+
+typedef enum { KEY_GROUP, KEY_PHYSICAL, KEY_EXACT } KeyKind;
+
+static Fingerprint key_of(const Subgraph *subgraph, const CompileOptions *options, KeyKind kind) {
+  Fingerprint key = subgraph->structure;
+  hash_word(&key, (uintptr_t)options + kind);
+  for (int i = 0; i < subgraph->inputs.count; i++) {
+    const Form *form = subgraph->inputs.items[i]->form;
+    hash_fingerprint(&key, kind == KEY_GROUP ? form->pattern : kind == KEY_PHYSICAL ? form->physical : form->exact);
+  }
+  for (int i = 0; kind == KEY_EXACT && i < subgraph->plans.count; i++)
+    if (subgraph->plans.items[i]->slot_count) hash_fingerprint(&key, subgraph->plans.items[i]->dimensions);
+  return key;
+}
+
+// A lowering that cannot serve padded sizes, or only at great cost, is redone for fixed ones.
+static Error *lower(const Subgraph *subgraph, const Generality *generality, Program **out, Text *stablehlo) {
+  bool is_wasteful = false;
+  Error *error = program_lower(subgraph, generality, out, stablehlo, &is_wasteful);
+  if (!generality || (!error && !is_wasteful)) return error;
+  if (error)
+    graph.stats.padding_faults++;
+  else
+    program_release(*out);
+  error_destroy(error);
+  text_destroy(stablehlo);
+  return program_lower(subgraph, NULL, out, stablehlo, &is_wasteful);
+}
+
+static void report(const Subgraph *subgraph, const CompileOptions *options, CutReason reason, const Program *program,
+                   bool is_steady, const Text *stablehlo) {
+  Text detail = {0};
+  char *lines = subgraph_describe(subgraph);
+  const char *fixed = is_steady ? "steady" : "fixed";
+  text_format(&detail, "%soptions #%08x\nsizes %s\n", lines, (unsigned)compile_options_fingerprint(options).low,
+              program->formulas ? "varying" : fixed);
+  free(lines);
+  events_add((Event){EVENT_PROGRAM, cut_reason_name(reason), subgraph->plans.count, program->number, text_take(&detail),
+                     events_are_verbose() ? mem_copy_string(stablehlo->data) : NULL});
+}
+
+static Error *create(const Subgraph *subgraph, const CompileOptions *options, CutReason reason, bool is_steady,
+                     Program **out) {
+  Fingerprint group = key_of(subgraph, options, KEY_GROUP);
+  Text stablehlo = {0};
+  TRY(lower(subgraph, is_steady ? NULL : history_generalize(subgraph, group), out, &stablehlo));
+  Program *program = *out;
+  program->number = ++graph.stats.programs;
+  program->group = group;
+  program->birthplace = subgraph->inputs.count ? 0 : history_birthplace(group);
+  report(subgraph, options, reason, program, is_steady, &stablehlo);
+  program->executable = executable_request(&stablehlo, options, PRIORITY_AWAITED);
+  file(program, key_of(subgraph, options, program->formulas ? KEY_PHYSICAL : KEY_EXACT));
+  if (guards_hold(program)) return NULL;
+  evict(program);
+  return error_create(ERR_INTERNAL, "a program's guards refuse the sizes that it was lowered for");
+}
+
+Error *programs_find(const Subgraph *subgraph, const CompileOptions *options, CutReason reason, Instance *out) {
+  Fingerprint exact = key_of(subgraph, options, KEY_EXACT);
+  Program *program = look_up(exact);
+  if (!program) {
+    subgraph_symbols(subgraph, &symbols);
+    program = look_up(key_of(subgraph, options, KEY_PHYSICAL));
+    bool is_steady = program && history_is_steady(subgraph, program->group, exact);
+    if (!program || is_steady) TRY(create(subgraph, options, reason, is_steady, &program));
+  }
+  *out = (Instance){program, program->formulas ? sizes.items : NULL};
+  return NULL;
+}

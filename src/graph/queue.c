@@ -1,0 +1,311 @@
+#include "graph/queue.h"
+
+#include <stdatomic.h>
+#include <string.h>
+
+#include "base/clock.h"
+#include "graph/state.h"
+#include "graph/status.h"
+
+enum { MOST_QUEUED = 4096 };
+
+struct Marker {
+  atomic_int references, awaited;
+  _Atomic double time;
+};
+
+// A program's launch, or else a marker.
+typedef struct Launch {
+  int64_t number;
+  Program *program;
+  Marker *marker;
+  int input_count;
+  Value **inputs, **outputs;
+  DeviceBuffer **arguments, **results;
+  uint32_t *words;
+  Completion *completion;
+  struct Launch *next;
+} Launch;
+
+typedef struct {
+  Launch *oldest, *newest;
+  int count;
+} LaunchList;
+
+static LaunchList waiting, in_flight;
+static int64_t launch_count;
+static bool is_running;
+static Failure *unreported;
+static int64_t unreported_launch;
+
+static void push(LaunchList *list, Launch *launch) {
+  launch->next = NULL;
+  *(list->oldest ? &list->newest->next : &list->oldest) = launch;
+  list->newest = launch;
+  list->count++;
+}
+
+static Launch *pop(LaunchList *list) {
+  Launch *launch = list->oldest;
+  list->oldest = launch->next;
+  list->count--;
+  return launch;
+}
+
+int64_t queue_count(void) { return launch_count; }
+
+static void note_failure(Failure *failure, int64_t launch) {
+  if (failure->is_reported || (unreported && !unreported->is_reported)) return;
+  graph.stats.out_of_memory += failure->error->kind == ERR_OUT_OF_MEMORY;
+  failure_retain(failure);
+  failure_release(unreported);
+  unreported = failure;
+  unreported_launch = launch;
+}
+
+static void fail(Failure *failure, int64_t launch, int output_count, Value *const *outputs) {
+  for (int i = 0; i < output_count; i++) outputs[i]->failure = failure_retain(failure);
+  note_failure(failure, launch);
+  failure_release(failure);
+}
+
+static Error *report(Failure *failure) {
+  failure->is_reported = true;
+  return error_copy(failure->error);
+}
+
+Error *queue_take_failure(int64_t queued_before) {
+  return unreported && !unreported->is_reported && unreported_launch > queued_before ? report(unreported) : NULL;
+}
+
+void queue_add_failure(Failure *failure, int output_count, Value *const *outputs) {
+  fail(failure, ++launch_count, output_count, outputs);
+}
+
+void queue_add(const Instance *instance, const Subgraph *subgraph, Value *const *outputs) {
+  Program *program = instance->program;
+  int input_count = subgraph->inputs.count, output_count = program->output_count;
+  // One more argument for the scalars, and one more result for the status word.
+  size_t pointers = 2 * (size_t)(input_count + output_count + 1);
+  Launch *launch =
+      mem_alloc(sizeof *launch + pointers * sizeof(void *) + (size_t)program->word_count * sizeof(uint32_t));
+  *launch =
+      (Launch){++launch_count, program_retain(program), .input_count = input_count, .inputs = (Value **)(launch + 1)};
+  launch->outputs = launch->inputs + input_count;
+  launch->arguments = (DeviceBuffer **)(launch->outputs + output_count);
+  launch->results = launch->arguments + input_count + 1;
+  launch->words = (uint32_t *)(launch->results + output_count + 1);
+  for (int i = 0; i < input_count; i++) (launch->inputs[i] = subgraph->inputs.items[i])->holds++;
+  for (int i = 0; i < output_count; i++) (launch->outputs[i] = outputs[i])->holds++;
+  instance_pack_words(instance, subgraph->numbers.items, launch->words);
+  graph.stats.launches++;
+  push(&waiting, launch);
+}
+
+bool queue_is_compiling(void) {
+  const Launch *next = waiting.oldest;
+  return next && next->program && executable_state(next->program->executable) == EXECUTABLE_COMPILING;
+}
+
+static Error *send_words(Program *program, const uint32_t *words) {
+  size_t bytes = (size_t)program->word_count * sizeof *words;
+  if (program->words_buffer && memcmp(program->sent_words, words, bytes) == 0) return NULL;
+  DeviceBuffer *buffer;
+  TRY(buffer_upload(DTYPE_U32, 1, &(int64_t){program->word_count}, words, &buffer));
+  if (program->words_buffer) buffer_destroy(program->words_buffer);
+  program->words_buffer = buffer;
+  memcpy(program->sent_words, words, bytes);
+  return NULL;
+}
+
+// Runs without the lock.
+static Error *execute(Launch *launch) {
+  Program *program = launch->program;
+  if (executable_state(program->executable) == EXECUTABLE_FAILED)
+    return error_copy(executable_error(program->executable));
+  int count = launch->input_count;
+  if (program->word_count) {
+    TRY(send_words(program, launch->words));
+    launch->arguments[count++] = program->words_buffer;
+  }
+  return loaded_program_run(executable_program(program->executable), launch->arguments, count, launch->results,
+                            &launch->completion);
+}
+
+static void retire_finished(void) {
+  while (in_flight.oldest && completion_is_ready(in_flight.oldest->completion)) {
+    Launch *launch = pop(&in_flight);
+    Error *error = completion_result(launch->completion);
+    if (error) fail(failure_create(error), launch->number, 0, NULL);
+    completion_destroy(launch->completion);
+    free(launch);
+  }
+}
+
+static void run_launch(Launch *launch) {
+  Program *program = launch->program;
+  Failure *failure = NULL;
+  for (int i = 0; i < launch->input_count; i++) {
+    launch->arguments[i] = launch->inputs[i]->buffer;
+    if (!failure && launch->inputs[i]->failure) failure = failure_retain(launch->inputs[i]->failure);
+  }
+  if (!failure) {
+    graph_leave();
+    Error *error = execute(launch);
+    graph_lock();
+    if (error) failure = failure_create(error);
+  }
+
+  // Inputs go first, so that the gauges do not count a donated buffer twice.
+  for (int i = 0; i < launch->input_count; i++) value_unhold(launch->inputs[i]);
+  bool has_run = !failure;
+  if (failure) fail(failure, launch->number, program->output_count, launch->outputs);
+  for (int i = 0; i < program->output_count; i++) {
+    if (has_run) value_set_buffer(launch->outputs[i], launch->results[i]);
+    value_unhold(launch->outputs[i]);
+  }
+  if (has_run && program->check_count) status_add(launch->results[program->output_count], program);
+  program_release(program);
+  if (has_run)
+    push(&in_flight, launch);
+  else
+    free(launch);
+}
+
+void marker_destroy(Marker *marker) {
+  if (atomic_fetch_sub(&marker->references, 1) == 1) free(marker);
+}
+
+static void marker_count_down(void *context) {
+  Marker *marker = context;
+  if (atomic_fetch_sub(&marker->awaited, 1) == 1) {
+    atomic_store(&marker->time, clock_seconds());
+    graph_signal();
+  }
+  marker_destroy(marker);
+}
+
+// A new marker awaits one thing: the end of this function, or of its like.
+static Marker *marker_allocate(void) { return mem_copy(&(Marker){2, 1, 0}, sizeof(Marker)); }
+
+static void marker_await(Marker *marker, Completion *completion) {
+  atomic_fetch_add(&marker->references, 1);
+  atomic_fetch_add(&marker->awaited, 1);
+  completion_notify(completion, marker_count_down, marker);
+}
+
+static void run_marker(Launch *launch) {
+  for (const Launch *earlier = in_flight.oldest; earlier; earlier = earlier->next)
+    marker_await(launch->marker, earlier->completion);
+  marker_count_down(launch->marker);
+  free(launch);
+}
+
+void queue_run(void) {
+  if (is_running || !waiting.oldest) return;
+  is_running = true;
+  while (waiting.oldest && !queue_is_compiling()) {
+    Launch *launch = pop(&waiting);
+    (launch->marker ? run_marker : run_launch)(launch);
+    retire_finished();
+    graph_signal();
+  }
+  is_running = false;
+  graph_signal();
+}
+
+static bool is_short(void *unused) {
+  (void)unused;
+  return waiting.count < MOST_QUEUED;
+}
+
+static bool is_empty(void *unused) {
+  (void)unused;
+  return !waiting.oldest && !is_running;
+}
+
+Error *queue_run_with_backpressure(void) { return graph_wait(is_short, NULL); }
+
+Error *queue_wait_until_empty(void) { return graph_wait(is_empty, NULL); }
+
+Error *graph_settle(void) {
+  TRY(graph_enter());
+  Error *error = queue_wait_until_empty();
+  graph_leave();
+  return error;
+}
+
+Error *graph_query(const Scope *scope, bool *is_idle) {
+  TRY(graph_flush(scope, CUT_SYNCHRONIZE));
+  TRY(graph_enter());
+  retire_finished();
+  *is_idle = is_empty(NULL) && !in_flight.oldest;
+  graph_leave();
+  return NULL;
+}
+
+static Marker *add_marker(void) {
+  Marker *marker = marker_allocate();
+  push(&waiting, mem_copy(&(Launch){.marker = marker}, sizeof(Launch)));
+  return marker;
+}
+
+bool marker_is_reached(const Marker *marker) { return atomic_load(&marker->time) != 0; }
+
+double marker_time(const Marker *marker) { return atomic_load(&marker->time); }
+
+static bool is_reached(void *marker) { return marker_is_reached(marker); }
+
+Error *marker_create(const Scope *scope, Marker **out) {
+  TRY(graph_flush(scope, CUT_SYNCHRONIZE));
+  TRY(graph_enter());
+  *out = add_marker();
+  queue_run();
+  graph_leave();
+  return NULL;
+}
+
+Error *marker_wait(Marker *marker) {
+  TRY(graph_enter());
+  Error *error = graph_wait(is_reached, marker);
+  graph_leave();
+  return error;
+}
+
+static Error *wait_and_destroy(Marker *marker) {
+  Error *error = graph_wait(is_reached, marker);
+  marker_destroy(marker);
+  retire_finished();
+  return error;
+}
+
+Error *queue_wait_for_device(void) { return wait_and_destroy(add_marker()); }
+
+Error *queue_finish(void) {
+  TRY(queue_wait_for_device());
+  TRY(queue_take_failure(0));
+  return status_drain();
+}
+
+static bool is_launched(void *value) { return ((Value *)value)->buffer || ((Value *)value)->failure; }
+
+Error *queue_wait_for(Value *value) {
+  TRY(graph_wait(is_launched, value));
+  if (value->failure) return report(value->failure);
+  Completion *completion;
+  TRY(buffer_completion(value->buffer, &completion));
+  Error *error = NULL;
+  if (!completion_is_ready(completion)) {
+    Marker *marker = marker_allocate();
+    marker_await(marker, completion);
+    marker_count_down(marker);
+    error = wait_and_destroy(marker);
+  }
+  if (!error && (error = completion_result(completion))) {
+    // The launch's own completion carries the same error, which must not be raised a second time.
+    error_destroy(queue_wait_for_device());
+    error_destroy(queue_take_failure(0));
+  }
+  completion_destroy(completion);
+  return error;
+}

@@ -1,0 +1,27 @@
+// queue.h: launches, in order, from the cut until the device has finished them.
+//
+// Whichever thread finds the oldest launch ready runs it: the one that cut it, or the one that compiled it. All of this
+// needs the graph's lock. Those that run launches or wait release it meanwhile.
+#pragma once
+
+#include "graph/program.h"
+
+// How many launches have ever been queued.
+int64_t queue_count(void);
+void queue_add(const Instance *instance, const Subgraph *subgraph, Value *const *outputs);
+// For a cut that has no program. Takes the failure.
+void queue_add_failure(Failure *failure, int output_count, Value *const *outputs);
+bool queue_is_compiling(void);
+
+void queue_run(void);
+// Also waits if the queue has grown very long.
+MUST_USE Error *queue_run_with_backpressure(void);
+MUST_USE Error *queue_wait_until_empty(void);
+MUST_USE Error *queue_wait_for_device(void);
+// Waits until the value has been computed, and raises its failure if it has one.
+MUST_USE Error *queue_wait_for(Value *value);
+// Waits for the device, and raises a failure or a failed check that has not been raised.
+MUST_USE Error *queue_finish(void);
+
+// The first failure not raised yet, if it came from a launch queued after the given count.
+MUST_USE Error *queue_take_failure(int64_t queued_before);

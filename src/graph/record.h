@@ -1,0 +1,10 @@
+// record.h: recording for the other files of this layer, which hold the lock.
+#pragma once
+
+#include "graph/value.h"
+
+// Sets *out to a value that holds exactly what the tensor shows. The caller releases it.
+MUST_USE Error *record_read(const Scope *scope, const Tensor *tensor, Value **out);
+// Sets the tensor to a value of its sizes and dtype.
+MUST_USE Error *record_write(const Scope *scope, const Tensor *tensor, Value *value);
+MUST_USE Error *check_visible(const Scope *scope, const Value *value);

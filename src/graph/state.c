@@ -1,0 +1,172 @@
+#include "graph/state.h"
+
+#include <stdatomic.h>
+
+#include "base/clock.h"
+#include "cache/executable.h"
+#include "graph/programs.h"
+#include "graph/queue.h"
+#include "graph/value.h"
+
+#define HOOK_PERIOD_SECONDS 0.1
+
+GraphState graph;
+
+static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+static atomic_bool is_started, is_forked;
+static WaitHook wait_hook;
+
+// Plugins signal from their own threads, and sometimes from inside a call of ours, so signals have their own mutex.
+static pthread_mutex_t signal_mutex = PTHREAD_MUTEX_INITIALIZER;
+static pthread_cond_t signalled = PTHREAD_COND_INITIALIZER;
+static atomic_uint signal_count, waiter_count;
+
+static void note_fork(void) { atomic_store(&is_forked, true); }
+
+static void on_compiled(void) {
+  graph_lock();
+  queue_run();
+  graph_leave();
+}
+
+Error *graph_start(const char *plugin_path, Target target, WaitHook hook) {
+  TRY(runtime_start(plugin_path));
+  graph_lock();
+  if (!graph_is_started()) {
+    graph.target = target;
+    wait_hook = hook;
+    executables_set_listener(on_compiled);
+    pthread_atfork(NULL, NULL, note_fork);
+    atomic_store(&is_started, true);
+  }
+  graph_leave();
+  return NULL;
+}
+
+bool graph_is_started(void) { return atomic_load(&is_started); }
+
+bool graph_is_forked(void) { return atomic_load(&is_forked); }
+
+void graph_shutdown(void) {
+  if (!graph_is_started() || graph_is_forked()) return;
+  executables_shutdown();
+  graph_lock();
+  wait_hook = NULL;
+  error_destroy(queue_wait_for_device());
+  graph_leave();
+}
+
+void graph_lock(void) {
+  pthread_mutex_lock(&mutex);
+  storages_collect();
+}
+
+Error *graph_enter(void) {
+  if (graph_is_forked())
+    return error_create(ERR_RUNTIME,
+                        "the tpu device cannot be used in a process that was forked after it started; use the 'spawn' "
+                        "start method, or keep the child's tensors on the CPU");
+  if (!graph_is_started()) return error_create(ERR_INTERNAL, "the tpu device was used before it started");
+  graph_lock();
+  return NULL;
+}
+
+bool graph_try_enter(void) { return !graph_is_forked() && pthread_mutex_trylock(&mutex) == 0; }
+
+void graph_leave(void) { pthread_mutex_unlock(&mutex); }
+
+void graph_signal(void) {
+  if (!atomic_load(&waiter_count)) return;
+  pthread_mutex_lock(&signal_mutex);
+  atomic_fetch_add(&signal_count, 1);
+  pthread_cond_broadcast(&signalled);
+  pthread_mutex_unlock(&signal_mutex);
+}
+
+static void sleep_unless_signalled(unsigned seen) {
+  pthread_mutex_lock(&signal_mutex);
+  if (atomic_load(&signal_count) == seen) clock_wait(&signalled, &signal_mutex, HOOK_PERIOD_SECONDS);
+  pthread_mutex_unlock(&signal_mutex);
+}
+
+Error *graph_wait(bool (*is_done)(void *context), void *context) {
+  queue_run();
+  if (is_done(context)) return NULL;
+  atomic_fetch_add(&waiter_count, 1);
+  WaitHook hook = wait_hook;
+  double start = clock_seconds(), last_hook = start;
+  bool goes_on = true;
+  for (unsigned seen; goes_on && (seen = atomic_load(&signal_count), !is_done(context));) {
+    bool is_compiling = queue_is_compiling();
+    graph_leave();
+    sleep_unless_signalled(seen);
+    double now = clock_seconds();
+    if (hook && now - last_hook >= HOOK_PERIOD_SECONDS) {
+      last_hook = now;
+      goes_on = hook(now - start, is_compiling);
+    }
+    graph_lock();
+  }
+  atomic_fetch_sub(&waiter_count, 1);
+  if (last_hook > start) {
+    graph_leave();
+    goes_on &= hook(-1, false);
+    graph_lock();
+  }
+  return goes_on ? NULL : error_create(ERR_INTERRUPTED, "a wait for the tpu device was interrupted");
+}
+
+static void gauge_move(Gauge *gauge, int64_t added, int64_t removed) {
+  gauge->added += added;
+  gauge->removed += removed;
+  gauge->current += added - removed;
+  gauge->peak = MAX(gauge->peak, gauge->current);
+}
+
+void gauges_add(int64_t bytes) {
+  gauge_move(&graph.stats.bytes, bytes, 0);
+  gauge_move(&graph.stats.blocks, 1, 0);
+}
+
+void gauges_remove(int64_t bytes) {
+  gauge_move(&graph.stats.bytes, 0, bytes);
+  gauge_move(&graph.stats.blocks, 0, 1);
+}
+
+Error *check_tensor_fits(const Scope *scope, int64_t bytes) {
+  // A recorder's tensors hold no data; they need only an address.
+  int64_t limit = scope->recorder ? (int64_t)1 << 48 : runtime_info()->memory_limit;
+  if (bytes <= limit) return NULL;
+  graph.stats.out_of_memory++;
+  return error_create(ERR_OUT_OF_MEMORY,
+                      "tpu out of memory. Tried to allocate %.2f GiB, but the device has %.2f GiB in all. Use smaller "
+                      "tensors or a narrower dtype",
+                      (double)bytes / 0x1p30, (double)limit / 0x1p30);
+}
+
+GraphStats graph_stats(void) {
+  if (graph_is_forked()) return graph.stats;
+  graph_lock();
+  GraphStats stats = graph.stats;
+  graph_leave();
+  return stats;
+}
+
+void graph_reset_gauges(bool peaks, bool totals) {
+  if (graph_is_forked()) return;
+  graph_lock();
+  Gauge *gauges[] = {&graph.stats.bytes, &graph.stats.blocks};
+  for (int i = 0; i < COUNT_OF(gauges); i++) {
+    if (peaks) gauges[i]->peak = gauges[i]->current;
+    if (totals) gauges[i]->added = gauges[i]->removed = 0;
+  }
+  graph_leave();
+}
+
+void graph_forget_programs(void) {
+  if (graph_is_forked()) return;
+  graph_lock();
+  programs_clear();
+  plan_memo_clear();
+  graph_leave();
+}

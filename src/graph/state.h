@@ -1,0 +1,34 @@
+// state.h: the layer's lock, its waits, and what all its files share.
+#pragma once
+
+#include "graph/graph.h"
+
+typedef struct {
+  Target target;
+  GraphStats stats;
+  // Counts the host's reads and waits, which makes it a rough count of the user's steps.
+  int64_t epoch;
+} GraphState;
+extern GraphState graph;
+
+// Takes the lock, unless the device cannot be used.
+MUST_USE Error *graph_enter(void);
+bool graph_try_enter(void);
+// For a thread that has entered before.
+void graph_lock(void);
+void graph_leave(void);
+
+// Runs ready launches until is_done, releasing the lock meanwhile.
+MUST_USE Error *graph_wait(bool (*is_done)(void *context), void *context);
+// Makes waiters look again. Needs no lock.
+void graph_signal(void);
+
+void gauges_add(int64_t bytes);
+void gauges_remove(int64_t bytes);
+// Refuses at once what the device could never hold.
+MUST_USE Error *check_tensor_fits(const Scope *scope, int64_t bytes);
+
+// 0 for NULL.
+int64_t recorder_id(const Recorder *recorder);
+// Whether the recorder, or one that encloses it, has this id. Id 0 is always visible.
+bool recorder_sees(const Recorder *recorder, int64_t id);

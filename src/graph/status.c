@@ -1,0 +1,52 @@
+#include "graph/status.h"
+
+#include "graph/state.h"
+
+// Beyond this the oldest word is read at once. Its launch ended long ago, so that adds no wait.
+enum { MOST_UNREAD = 1024 };
+
+typedef struct Status {
+  DeviceBuffer *word;
+  Program *program;
+  struct Status *next;
+} Status;
+
+static Status *oldest, *newest;
+static int unread;
+static Error *first_error;
+
+static void read_oldest(void) {
+  Status *status = oldest;
+  oldest = status->next;
+  unread--;
+  int32_t word = 0;
+  graph_leave();
+  // If the launch itself failed, its outputs say so.
+  error_destroy(buffer_download(status->word, 0, &word, sizeof word));
+  buffer_destroy(status->word);
+  graph_lock();
+  if (word > 0 && word <= status->program->check_count && !first_error) {
+    const Check *check = &status->program->checks[word - 1];
+    first_error =
+        error_create(check->kind,
+                     "%s. The device found this after the call had returned; set TORCH_TPU_LAUNCH_BLOCKING=1 to "
+                     "have it raised at the call",
+                     check->message);
+  }
+  program_release(status->program);
+  free(status);
+}
+
+void status_add(DeviceBuffer *word, Program *program) {
+  Status *status = mem_copy(&(Status){word, program_retain(program)}, sizeof(Status));
+  *(oldest ? &newest->next : &oldest) = status;
+  newest = status;
+  if (++unread > MOST_UNREAD) read_oldest();
+}
+
+Error *status_drain(void) {
+  for (int count = unread; count > 0 && oldest; count--) read_oldest();
+  Error *error = first_error;
+  first_error = NULL;
+  return error;
+}

@@ -1,0 +1,41 @@
+// subgraph.h: a set of nodes in flat form, from which a program is keyed and lowered. Needs the graph's lock.
+#pragma once
+
+#include "graph/value.h"
+
+typedef VECTOR(Node *) NodeVector;
+typedef VECTOR(Value *) ValueVector;
+
+// An operand names a result by its place among the results of all the plans, or else input i as -1 - i.
+// It owns none of what it points to.
+typedef struct {
+  VECTOR(Plan *) plans;
+  VECTOR(int) operands;  // each plan's inputs, in turn
+  VECTOR(Number) numbers;
+  VECTOR(int) outputs;  // as operands
+  ValueVector inputs;
+  VECTOR(bool) donated;
+  int result_count;
+  int64_t mark;
+  Fingerprint structure;
+} Subgraph;
+
+// Appends the nodes of the recorder (0: the public ones) that the values need, and sorts them oldest first.
+void nodes_needed_for(int count, Value *const *values, int64_t recorder, NodeVector *nodes);
+
+// Starts again from nodes that are ordered oldest first. The first inputs are the given ones, used or not. Afterwards
+// each input and result has its uses counted.
+void subgraph_fill(Subgraph *subgraph, int input_count, Value *const *inputs, const NodeVector *nodes);
+void subgraph_add_output(Subgraph *subgraph, Value *value);
+// Once the outputs are known: chooses donations, if allowed, and computes the structure.
+void subgraph_seal(Subgraph *subgraph, bool donates);
+void subgraph_destroy(Subgraph *subgraph);
+
+// The integers on which a program's symbols stand: each padded factor of each input, and then each plan's slots.
+typedef VECTOR(int64_t) IntVector;
+void subgraph_symbols(const Subgraph *subgraph, IntVector *symbols);
+
+// A line for each op, input and setting.
+char *subgraph_describe(const Subgraph *subgraph);
+// The first few ops' names.
+char *subgraph_summarize(const Subgraph *subgraph);

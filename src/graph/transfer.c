@@ -1,0 +1,133 @@
+// transfer.c: copies between the host and the device. Padding is added and cut on the host, and so are views where
+// that is cheap, so that a transfer needs no program for its exact size.
+#include <string.h>
+
+#include "graph/events.h"
+#include "graph/history.h"
+#include "graph/policy.h"
+#include "graph/queue.h"
+#include "graph/record.h"
+#include "graph/state.h"
+#include "graph/status.h"
+
+enum { CHEAP_DOWNLOAD_BYTES = 64 << 10 };
+
+static Error *allocate_staging(int64_t bytes, void **out) {
+  *out = malloc((size_t)MAX(bytes, 1));
+  if (*out) return NULL;
+  return error_create(ERR_OUT_OF_MEMORY, "the host has no room to stage a transfer of %lld bytes", (long long)bytes);
+}
+
+static Error *upload_buffer(const Form *form, const void *data, DeviceBuffer **out) {
+  int64_t extents[MAX_RANK];
+  form_extents(form, extents);
+  if (!form->is_padded) return buffer_upload(form->dtype, form->rank, extents, data, out);
+  void *image;
+  TRY(allocate_staging(form->bytes, &image));
+  form_pad(form, data, image);
+  Error *error = buffer_upload(form->dtype, form->rank, extents, image, out);
+  free(image);
+  return error;
+}
+
+Error *graph_upload(const Scope *scope, const Tensor *to, const void *data, int64_t padded_dims) {
+  TRY(tensor_check_bounds(to));
+  if (view_numel(&to->view) == 0) return NULL;
+  TRY(graph_enter());
+  uint8_t birthplace = 0;
+  DimSet padded = padded_dims == PAD_IF_VARYING ? history_pad_upload(&to->view, &birthplace) : (DimSet)padded_dims;
+  graph_leave();
+
+  Form *form = form_of_view(&to->view, padded);
+  DeviceBuffer *buffer;
+  Error *error = upload_buffer(form, data, &buffer);
+  if (error) {
+    form_release(form);
+    return error;
+  }
+  graph_lock();
+  // The storage was counted while it waited for this buffer.
+  if (to->storage->is_counted && tensor_covers_storage(to)) storage_set(to->storage, NULL, NULL);
+  Value *value = value_create(form, buffer);
+  value->birthplace = birthplace;
+  policy_note_upload(form->bytes);
+  error = record_write(scope, to, value);
+  value_release(value);
+  graph_leave();
+  return error;
+}
+
+// These two run without the lock.
+static Error *download_value(const Value *value, void *data) {
+  const Form *form = value->form;
+  if (!form->is_padded) return buffer_download(value->buffer, form->rank, data, (size_t)form->bytes);
+  void *image;
+  TRY(allocate_staging(form->bytes, &image));
+  Error *error = buffer_download(value->buffer, form->rank, image, (size_t)form->bytes);
+  if (!error) form_unpad(form, image, data);
+  free(image);
+  return error;
+}
+
+static Error *download_view(const Value *value, const View *view, void *data) {
+  void *memory;
+  TRY(allocate_staging(value->form->bytes, &memory));
+  Error *error = download_value(value, memory);
+  if (!error) host_gather(view, memory, data);
+  free(memory);
+  return error;
+}
+
+static bool is_row_major(const View *view) {
+  int64_t strides[MAX_RANK];
+  strides_for_order(view->rank, view->sizes, NULL, strides);
+  return view_same_elements(view, &(View){view->dtype, view->rank, view->sizes, strides});
+}
+
+static bool is_cut_on_host(const Tensor *tensor, int64_t bytes) {
+  const Storage *storage = tensor->storage;
+  if (tensor_is_whole_value(tensor) || tensor->view.is_conj || tensor->view.is_neg) return false;
+  return is_row_major(&storage->geometry->view) && storage->bytes <= MAX(4 * bytes, CHEAP_DOWNLOAD_BYTES);
+}
+
+static Error *download(const Scope *scope, const Tensor *from, void *data, CutReason reason) {
+  TRY(tensor_check_bounds(from));
+  // Reads go past any recorder: they see only data that exists.
+  Scope outside = {scope->mode, scope->precision, scope->options};
+  Value *value = from->storage->value;
+  if (value && value->recorder)
+    return error_create(ERR_RUNTIME,
+                        "this tensor belongs to a function that is or was being recorded, so it has no data to read; "
+                        "keep .item(), .cpu(), printing and data-dependent shapes out of that function");
+  int64_t bytes = view_numel(&from->view) * dtype_size(from->view.dtype);
+  graph.stats.host_reads++;
+  graph.epoch++;
+  if (!bytes || !value) {
+    if (bytes) memset(data, 0, (size_t)bytes);
+    return status_drain();
+  }
+
+  bool on_host = is_cut_on_host(from, bytes);
+  if (on_host)
+    value_retain(value);
+  else
+    TRY(record_read(&outside, from, &value));
+  policy_cut_for(&outside, value, reason);
+  if (events_are_verbose()) events_add((Event){EVENT_READ, cut_reason_name(reason), bytes});
+  Error *error = queue_wait_for(value);
+  if (!error) error = status_drain();
+  if (!error) {
+    graph_leave();
+    error = on_host ? download_view(value, &from->view, data) : download_value(value, data);
+    graph_lock();
+  }
+  value_release(value);
+  return error;
+}
+
+Error *graph_download(const Scope *scope, const Tensor *from, void *data, bool is_scalar) {
+  TRY(graph_enter());
+  Error *error = download(scope, from, data, is_scalar ? CUT_SCALAR : CUT_TRANSFER);
+  graph_leave();
+  return error;
+}

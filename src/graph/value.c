@@ -1,0 +1,131 @@
+#include "graph/value.h"
+
+#include <string.h>
+
+#include "graph/history.h"
+#include "graph/state.h"
+
+static Node *oldest, *newest;
+static int64_t next_sequence;
+
+Failure *failure_create(Error *error) { return mem_copy(&(Failure){1, false, error}, sizeof(Failure)); }
+
+Failure *failure_retain(Failure *failure) {
+  failure->references++;
+  return failure;
+}
+
+void failure_release(Failure *failure) {
+  if (!failure || --failure->references) return;
+  error_destroy(failure->error);
+  free(failure);
+}
+
+Value *value_create(Form *form, DeviceBuffer *buffer) {
+  Value *value = mem_alloc(sizeof *value);
+  *value = (Value){.references = 1, .form = form};
+  if (buffer) value_set_buffer(value, buffer);
+  return value;
+}
+
+Value *value_retain(Value *value) {
+  value->references++;
+  return value;
+}
+
+void value_set_buffer(Value *value, DeviceBuffer *buffer) {
+  value->buffer = buffer;
+  gauges_add(value->form->bytes);
+}
+
+void value_drop_buffer(Value *value) {
+  if (!value->buffer) return;
+  buffer_destroy(value->buffer);
+  value->buffer = NULL;
+  gauges_remove(value->form->bytes);
+}
+
+static void value_free(Value *value) {
+  value_drop_buffer(value);
+  form_release(value->form);
+  failure_release(value->failure);
+  free(value);
+}
+
+void value_unhold(Value *value) {
+  if (--value->holds == 0 && value->references == 0) value_free(value);
+}
+
+static void unlink_node(Node *node) {
+  if (node->recorder) return;
+  *(node->older ? &node->older->newer : &oldest) = node->newer;
+  *(node->newer ? &node->newer->older : &newest) = node->older;
+  graph.stats.pending_ops--;
+}
+
+// A node that this kills is pushed on *dead, linked by older.
+static void drop_reference(Value *value, Node **dead) {
+  if (--value->references) return;
+  if (value->birthplace) history_note_death(value->birthplace);
+  Node *node = value->node;
+  if (node) node->results[value->result] = NULL;
+  if (!value->holds) value_free(value);
+  if (!node || --node->live_results) return;
+  unlink_node(node);
+  node->older = *dead;
+  *dead = node;
+}
+
+// A work list rather than recursion, since chains of nodes can be very long.
+static void free_nodes(Node *dead) {
+  while (dead) {
+    Node *node = dead;
+    dead = node->older;
+    for (int i = 0; i < node->plan->input_count; i++) drop_reference(node->inputs[i], &dead);
+    plan_release(node->plan);
+    free(node);
+  }
+}
+
+void value_release(Value *value) {
+  Node *dead = NULL;
+  if (value) drop_reference(value, &dead);
+  free_nodes(dead);
+}
+
+Node *node_create(Plan *plan, Value *const *inputs, const Number *numbers, int64_t recorder) {
+  size_t pointer_bytes = (size_t)(plan->input_count + plan->result_count) * sizeof(Value *);
+  size_t number_bytes = (size_t)plan->number_count * sizeof(Number);
+  Node *node = mem_alloc(sizeof *node + pointer_bytes + number_bytes);
+  *node = (Node){plan_retain(plan), next_sequence++, recorder, .inputs = (Value **)(node + 1)};
+  node->results = node->inputs + plan->input_count;
+  node->numbers = (Number *)(node->results + plan->result_count);
+  if (number_bytes) memcpy(node->numbers, numbers, number_bytes);
+  for (int i = 0; i < plan->input_count; i++) node->inputs[i] = value_retain(inputs[i]);
+  for (int i = 0; i < plan->result_count; i++) {
+    Value *result = node->results[i] = plan->results[i].geometry ? value_create(NULL, NULL) : NULL;
+    if (!result) continue;
+    result->node = node;
+    result->result = i;
+    result->recorder = recorder;
+    node->live_results++;
+  }
+  if (recorder) return node;
+  node->older = newest;
+  *(newest ? &newest->newer : &oldest) = node;
+  newest = node;
+  graph.stats.pending_ops++;
+  return node;
+}
+
+void node_retire(Node *node) {
+  for (int i = 0; i < node->plan->result_count; i++)
+    if (node->results[i]) node->results[i]->node = NULL;
+  unlink_node(node);
+  node->older = NULL;
+  free_nodes(node);
+}
+
+Node *nodes_oldest(void) { return oldest; }
+
+int64_t nodes_next_sequence(void) { return next_sequence; }

@@ -1,0 +1,135 @@
+// builder.h: builds one StableHLO function out of typed values.
+//
+// Errors are sticky: the first one is kept, and every later call returns poison, which answers each query as an f32
+// scalar would. So formulas need no checks between their steps. Plain C is not protected: after a failed check, return
+// before indexing or dividing by a size. Everything that a builder hands out lives until it is destroyed.
+#pragma once
+
+#include "base/dtype.h"
+#include "base/error.h"
+#include "base/text.h"
+#include "hlo/size.h"
+
+typedef const struct ValInfo *Val;
+typedef struct Region Region;
+
+typedef struct {
+  int count;
+  const Val *items;
+} Vals;
+
+#define VALS(...) ((Vals){sizeof((Val[]){__VA_ARGS__}) / sizeof(Val), (Val[]){__VA_ARGS__}})
+#define NO_VALS ((Vals){0})
+
+typedef struct {
+  DType dtype;
+  Shape shape;
+} Type;
+
+// How many bf16 passes a TPU spends on an f32 product: 1, 3 or 6.
+typedef enum { PRECISION_DEFAULT, PRECISION_HIGH, PRECISION_HIGHEST } Precision;
+
+// All that a lowering may know of where its program will run.
+typedef struct {
+  bool checks_indices;      // whether v_check reports anything
+  bool emulates_precision;  // whether products must round their operands as a TPU would
+} Target;
+
+Builder *builder_create(Target target);
+void builder_destroy(Builder *b);
+const Target *builder_target(const Builder *b);
+
+// Sets the context of the op that is lowered next.
+void builder_enter_op(Builder *b, const char *name, Precision precision);
+Precision builder_precision(Builder *b);
+bool builder_used_precision(const Builder *b);
+
+// Returns poison.
+Val builder_fail(Builder *b, ErrorKind kind, const char *format, ...) PRINTF_LIKE(3, 4);
+bool builder_failed(const Builder *b);
+MUST_USE Error *builder_take_error(Builder *b);
+Val val_poison(void);
+
+// Returns from a lowering with an error unless the condition holds.
+#define REQUIRE_OR(kind, b, condition, ...)                      \
+  do {                                                           \
+    if (!(condition)) return builder_fail(b, kind, __VA_ARGS__); \
+  } while (0)
+#define REQUIRE(b, condition, ...) REQUIRE_OR(ERR_RUNTIME, b, condition, __VA_ARGS__)
+
+// Zeroed scratch memory, and scratch strings.
+void *builder_alloc(Builder *b, size_t bytes);
+#define SCRATCH(b, Type, count) ((Type *)builder_alloc((b), (size_t)(count) * sizeof(Type)))
+const char *builder_format(Builder *b, const char *format, ...) PRINTF_LIKE(2, 3);
+// "1, 2, 3", and "array<i64: 1, 2, 3>".
+const char *builder_join(Builder *b, int count, const int64_t *values);
+const char *builder_array(Builder *b, int count, const int64_t *values);
+// The set's members in rising order; returns how many.
+int dims_list(DimSet dims, int64_t list[MAX_RANK]);
+
+DType val_dtype(Val x);
+int val_rank(Val x);
+Shape val_shape(Val x);
+Type val_type(Val x);
+// 1 for a dimension that x lacks, which suits PyTorch's habit of letting a scalar have a dimension 0.
+Size val_size(Builder *b, Val x, int dim);
+int64_t val_extent(Builder *b, Val x, int dim);
+// The same data under a shape with the same extents.
+Val val_relabel(Builder *b, Val x, Shape shape);
+// The first operand of the instruction that made x, if that instruction has the given name; otherwise NULL.
+Val val_source(Val x, const char *name);
+
+// An op's several results; an item may be NULL, for a tensor that is not wanted. val_items also takes a single Val.
+Val val_tuple(Builder *b, Vals items);
+Vals val_items(Builder *b, Val x);
+// A result that is a Python int rather than a tensor. val_as_integer is NULL for any other Val.
+Val val_integer(Builder *b, Size value);
+Size val_as_integer(Val x);
+
+// One instruction, printed in MLIR's generic form. It sees extents alone: masking the padding is the caller's job.
+typedef struct {
+  const char *name;        // "stablehlo.add"
+  const char *attributes;  // the inside of the attribute dictionary, or NULL
+  Vals operands;
+  Region *regions[2];
+  int result_count;
+  const Type *results;
+} Instruction;
+Vals builder_emit_instruction(Builder *b, const Instruction *instruction);
+// The usual case: one result and no region.
+Val builder_emit(Builder *b, const char *name, DType dtype, Shape shape, Vals operands, const char *attributes);
+
+// Instructions emitted between these two belong to the region. Regions nest, and may use values from outside.
+Vals region_begin(Builder *b, int count, const Type *arguments);
+Region *region_end(Builder *b, Vals results);
+
+Val builder_parameter(Builder *b, DType dtype, Shape shape, bool donated);
+
+// A scalar that each launch supplies. All of them share the last parameter, a vector of 32-bit words.
+typedef struct {
+  bool is_size;
+  int source;  // a size's id, or the index of one of the launch's numbers
+  DType dtype;
+  int word;
+} Binding;
+Val builder_bind(Builder *b, bool is_size, int source, DType dtype);
+
+// A condition that the device tests. The last result is then the status word: 0, or 1 + the first failed check's index.
+typedef struct {
+  ErrorKind kind;
+  const char *message;
+} Check;
+void builder_add_check(Builder *b, Val holds, ErrorKind kind, const char *message);
+
+typedef struct {
+  const Binding *bindings;
+  int binding_count, word_count;
+  const Check *checks;
+  int check_count;
+  // The most by which one value's padding exceeds three times its data.
+  int64_t wasted_bytes;
+} BuilderSummary;
+BuilderSummary builder_summary(const Builder *b);
+
+// Appends the module whose main function returns the results. Call it once, on a builder that has not failed.
+void builder_print(Builder *b, Vals results, Text *out);

@@ -1,0 +1,129 @@
+// contract.c: matrix products and their generalization.
+#include <string.h>
+
+#include "hlo/v.h"
+
+const char *precision_attribute(Builder *b, DType dtype) {
+  static const char *const names[] = {"DEFAULT", "HIGH", "HIGHEST"};
+  // The setting is about f32. Narrow floats are exact in one pass, and nobody asks for f64 to be fast.
+  Precision precision = dtype_in(dtype, HALVES | FLOAT8S) ? PRECISION_DEFAULT : PRECISION_HIGHEST;
+  if (dtype_real(dtype) == DTYPE_F32) precision = builder_precision(b);
+  // One bf16 pass would drop three bits of an f16.
+  if (dtype == DTYPE_F16) precision = PRECISION_HIGHEST;
+  return builder_format(b, "precision_config = [#stablehlo<precision %s>, #stablehlo<precision %s>]", names[precision],
+                        names[precision]);
+}
+
+// Pairs of dimensions, one of each operand.
+typedef struct {
+  int count;
+  int64_t x[MAX_RANK], y[MAX_RANK];
+  DimSet x_set, y_set;
+} Pairs;
+
+static void add_pair(Pairs *pairs, int x, int y) {
+  pairs->x[pairs->count] = x;
+  pairs->y[pairs->count++] = y;
+  pairs->x_set |= DIM_BIT(x);
+  pairs->y_set |= DIM_BIT(y);
+}
+
+static void align_pairs(Builder *b, const Pairs *pairs, Val *x, Val *y) {
+  for (int i = 0; i < pairs->count; i++) {
+    Size size = size_common(val_size(b, *x, (int)pairs->x[i]), val_size(b, *y, (int)pairs->y[i]));
+    *x = v_conform_dim(b, *x, (int)pairs->x[i], size);
+    *y = v_conform_dim(b, *y, (int)pairs->y[i], size);
+  }
+}
+
+// Orders the dimensions as batch, free, contracted, leaving room for the other operand's free ones.
+static Val arrange(Builder *b, Val x, const int64_t *batch, int batch_count, const int64_t *summed, int summed_count,
+                   DimSet room) {
+  int64_t order[MAX_RANK];
+  int rank = val_rank(x);
+  DimSet free_dims = dims_below(rank);
+  for (int i = 0; i < batch_count; i++) free_dims &= ~DIM_BIT(order[i] = batch[i]);
+  for (int i = 0; i < summed_count; i++) free_dims &= ~DIM_BIT(order[rank - summed_count + i] = summed[i]);
+  for (int d = 0, at = batch_count; d < rank; d++)
+    if (dims_have(free_dims, d)) order[at++] = d;
+  return v_unsqueeze_dims(b, v_permute(b, x, order), room);
+}
+
+// A TPU has no 64-bit integer dot. XLA fuses this product into its sum, and the result is exact.
+static Val multiply_and_sum(Builder *b, Val x, Val y, const Pairs *batch, const Pairs *summed) {
+  int x_free = val_rank(x) - batch->count - summed->count, y_free = val_rank(y) - batch->count - summed->count;
+  x = arrange(b, x, batch->x, batch->count, summed->x, summed->count, dims_below(y_free) << (batch->count + x_free));
+  y = arrange(b, y, batch->y, batch->count, summed->y, summed->count, dims_below(x_free) << batch->count);
+  return v_sum(b, v_mul(b, x, y), dims_below(summed->count) << (batch->count + x_free + y_free));
+}
+
+// The result's dimensions are the batch ones, then the free ones of x, then those of y.
+static Val contract(Builder *b, Val x, Val y, const Pairs *batch, const Pairs *summed) {
+  DType dtype = dtype_promote(val_dtype(x), val_dtype(y));
+  if (dtype == DTYPE_NONE) dtype = DTYPE_BF16;  // two kinds of float8, which it holds exactly
+  x = v_cast(b, x, dtype);
+  y = v_cast(b, y, dtype);
+  align_pairs(b, batch, &x, &y);
+  align_pairs(b, summed, &x, &y);
+  if (builder_failed(b)) return val_poison();
+  if (dtype_is_integral(dtype) && (dtype_size(dtype) == 8 || dtype == DTYPE_BOOL))
+    return multiply_and_sum(b, x, y, batch, summed);
+
+  // Both sides are masked, since zero times garbage may be NaN.
+  x = v_mask(b, x, summed->x_set, v_like(b, x, 0));
+  y = v_mask(b, y, summed->y_set, v_like(b, y, 0));
+  Shape shape = {0};
+  for (int i = 0; i < batch->count; i++) shape = shape_append(b, shape, val_size(b, x, (int)batch->x[i]));
+  shape = shape_concat(b, shape, shape_without(val_shape(x), batch->x_set | summed->x_set));
+  shape = shape_concat(b, shape, shape_without(val_shape(y), batch->y_set | summed->y_set));
+  const char *attributes = builder_format(
+      b,
+      "dot_dimension_numbers = #stablehlo.dot<lhs_batching_dimensions = [%s], rhs_batching_dimensions = [%s], "
+      "lhs_contracting_dimensions = [%s], rhs_contracting_dimensions = [%s]>, %s",
+      builder_join(b, batch->count, batch->x), builder_join(b, batch->count, batch->y),
+      builder_join(b, summed->count, summed->x), builder_join(b, summed->count, summed->y),
+      precision_attribute(b, dtype));
+  return builder_emit(b, "stablehlo.dot_general", dtype_compute(dtype), shape, VALS(x, y), attributes);
+}
+
+static int find_letter(const char *term, int length, char letter) {
+  const char *found = memchr(term, letter, (size_t)length);
+  return found ? (int)(found - term) : -1;
+}
+
+Val v_einsum(Builder *b, const char *equation, Val x, Val y) {
+  int x_rank = val_rank(x), y_rank = val_rank(y);
+  REQUIRE_OR(ERR_INTERNAL, b,
+             strcspn(equation, ",") == (size_t)x_rank && strcspn(equation, "-") == (size_t)x_rank + 1 + y_rank,
+             "ranks %d and %d do not fit %s", x_rank, y_rank, equation);
+  const char *x_term = equation, *y_term = x_term + x_rank + 1, *wanted = y_term + y_rank + 2;
+
+  Pairs batch = {0}, summed = {0};
+  char made[2 * MAX_RANK];
+  int rank = 0;
+  for (int d = 0; d < x_rank; d++) {
+    int other = find_letter(y_term, y_rank, x_term[d]);
+    if (other < 0) continue;
+    bool kept = strchr(wanted, x_term[d]) != NULL;
+    add_pair(kept ? &batch : &summed, d, other);
+    if (kept) made[rank++] = x_term[d];
+  }
+  for (int d = 0; d < x_rank; d++)
+    if (!dims_have(batch.x_set | summed.x_set, d)) made[rank++] = x_term[d];
+  for (int d = 0; d < y_rank; d++)
+    if (!dims_have(batch.y_set | summed.y_set, d)) made[rank++] = y_term[d];
+  REQUIRE_OR(ERR_INTERNAL, b, strlen(wanted) == (size_t)rank && rank <= MAX_RANK, "%s sums a lone letter", equation);
+
+  int64_t order[MAX_RANK] = {0};
+  for (int d = 0; d < rank; d++) order[d] = find_letter(made, rank, wanted[d]);
+  return v_permute(b, contract(b, x, y, &batch, &summed), order);
+}
+
+Val v_matmul(Builder *b, Val x, Val y) {
+  int rank = val_rank(x);
+  REQUIRE_OR(ERR_INTERNAL, b, rank >= 2 && rank == val_rank(y), "a product of ranks %d and %d", rank, val_rank(y));
+  Pairs batch = {0}, summed = {0};
+  for (int d = 0; d < rank - 2; d++) add_pair(&batch, d, d);
+  add_pair(&summed, rank - 1, rank - 2);
+  return contract(b, x, y, &batch, &summed);
+}

@@ -1,0 +1,152 @@
+// elementwise.c: casts and arithmetic. Garbage in the padding only makes more garbage there.
+#include "hlo/v.h"
+
+static Val emit_map(Builder *b, const char *name, DType dtype, Val x) {
+  return builder_emit(b, name, dtype, val_shape(x), VALS(x), NULL);
+}
+
+Val v_cast(Builder *b, Val x, DType dtype) {
+  DType from = val_dtype(x);
+  if (from == dtype) return x;
+  if (dtype == DTYPE_BOOL) return v_ne(b, v_widen(b, x), v_float(b, dtype_compute(from), 0));
+  if (dtype_is_complex(dtype))
+    return v_complex(b, v_cast(b, v_real(b, x), dtype_real(dtype)), v_cast(b, v_imag(b, x), dtype_real(dtype)));
+  if (dtype_is_complex(from)) return v_cast(b, v_real(b, x), dtype);
+  // PyTorch reaches and leaves the narrow floats through f32.
+  if (from != DTYPE_F32 && dtype != DTYPE_F32 &&
+      (dtype_in(from, HALVES | FLOAT8S) || dtype_in(dtype, HALVES | FLOAT8S)))
+    return v_cast(b, v_cast(b, x, DTYPE_F32), dtype);
+  // XLA saturates where the CPU wraps around.
+  if (dtype_is_float(from) && dtype_in(dtype, INTS) && (dtype_size(dtype) < 4 || dtype == DTYPE_U32))
+    return v_cast(b, v_cast(b, x, dtype == DTYPE_U32 ? DTYPE_I64 : DTYPE_I32), dtype);
+  return emit_map(b, "stablehlo.convert", dtype, x);
+}
+
+Val v_widen(Builder *b, Val x) { return v_cast(b, x, dtype_compute(val_dtype(x))); }
+
+Val v_bitcast(Builder *b, Val x, DType dtype) {
+  if (val_dtype(x) == dtype) return x;
+  int from_size = dtype_size(val_dtype(x)), to_size = dtype_size(dtype);
+  if (to_size > from_size && val_rank(x)) x = v_unpad(b, x, DIM_BIT(val_rank(x) - 1));
+  Shape shape = val_shape(x);
+  if (to_size < from_size) shape = shape_append(b, shape, size_const(b, from_size / to_size));
+  if (to_size > from_size && shape.rank) shape.rank--;
+  return builder_emit(b, "stablehlo.bitcast_convert", dtype, shape, VALS(x), NULL);
+}
+
+static DType promoted(Builder *b, Val x, Val y) {
+  DType dtype = dtype_promote(val_dtype(x), val_dtype(y));
+  if (dtype != DTYPE_NONE) return dtype;
+  builder_fail(b, ERR_RUNTIME, "%s and %s cannot be promoted to one dtype; cast one of them", dtype_name(val_dtype(x)),
+               dtype_name(val_dtype(y)));
+  return DTYPE_F32;
+}
+
+// The result has the operands' dtype if dtype is DTYPE_NONE.
+static Val emit_pair(Builder *b, const char *name, DType dtype, Val x, Val y, const char *attributes) {
+  DType common = promoted(b, x, y);
+  Shape shape = shape_broadcast(b, val_shape(x), val_shape(y));
+  x = v_expand(b, v_cast(b, x, common), shape);
+  y = v_expand(b, v_cast(b, y, common), shape);
+  return builder_emit(b, name, dtype == DTYPE_NONE ? common : dtype, shape, VALS(x, y), attributes);
+}
+
+Val v_unary(Builder *b, const char *name, Val x) { return emit_map(b, name, val_dtype(x), x); }
+Val v_binary(Builder *b, const char *name, Val x, Val y) { return emit_pair(b, name, DTYPE_NONE, x, y, NULL); }
+
+static bool both_bool(Val x, Val y) { return val_dtype(x) == DTYPE_BOOL && val_dtype(y) == DTYPE_BOOL; }
+
+// An instruction whose meaning on bools is that of a logical one.
+static Val arithmetic(Builder *b, const char *name, const char *logical, Val x, Val y) {
+  return v_binary(b, both_bool(x, y) ? logical : name, x, y);
+}
+
+Val v_add(Builder *b, Val x, Val y) { return arithmetic(b, "stablehlo.add", "stablehlo.or", x, y); }
+Val v_sub(Builder *b, Val x, Val y) { return v_binary(b, "stablehlo.subtract", x, y); }
+Val v_mul(Builder *b, Val x, Val y) { return arithmetic(b, "stablehlo.multiply", "stablehlo.and", x, y); }
+Val v_div(Builder *b, Val x, Val y) { return v_binary(b, "stablehlo.divide", x, y); }
+Val v_rem(Builder *b, Val x, Val y) { return v_binary(b, "stablehlo.remainder", x, y); }
+Val v_pow(Builder *b, Val x, Val y) { return v_binary(b, "stablehlo.power", x, y); }
+Val v_max(Builder *b, Val x, Val y) { return arithmetic(b, "stablehlo.maximum", "stablehlo.or", x, y); }
+Val v_min(Builder *b, Val x, Val y) { return arithmetic(b, "stablehlo.minimum", "stablehlo.and", x, y); }
+Val v_clamp(Builder *b, Val x, Val low, Val high) { return v_min(b, v_max(b, x, low), high); }
+Val v_and(Builder *b, Val x, Val y) { return v_binary(b, "stablehlo.and", x, y); }
+Val v_or(Builder *b, Val x, Val y) { return v_binary(b, "stablehlo.or", x, y); }
+Val v_xor(Builder *b, Val x, Val y) { return v_binary(b, "stablehlo.xor", x, y); }
+Val v_not(Builder *b, Val x) { return v_unary(b, "stablehlo.not", x); }
+
+Val v_shift_left(Builder *b, Val x, int bits) { return v_binary(b, "stablehlo.shift_left", x, v_like(b, x, bits)); }
+
+Val v_shift_right(Builder *b, Val x, int bits) {
+  return v_binary(b, "stablehlo.shift_right_logical", x, v_like(b, x, bits));
+}
+
+Val v_plus(Builder *b, Val x, double k) { return v_add(b, x, v_like(b, x, k)); }
+Val v_times(Builder *b, Val x, double k) { return v_mul(b, x, v_like(b, x, k)); }
+Val v_from(Builder *b, double k, Val x) { return v_sub(b, v_like(b, x, k), x); }
+
+Val v_neg(Builder *b, Val x) { return v_unary(b, "stablehlo.negate", x); }
+
+Val v_abs(Builder *b, Val x) {
+  DType dtype = val_dtype(x);
+  if (dtype_is_integral(dtype) && !dtype_in(dtype, SIGNED_INTS)) return x;
+  return emit_map(b, "stablehlo.abs", dtype_real(dtype), x);
+}
+
+Val v_square(Builder *b, Val x) { return v_mul(b, x, x); }
+Val v_reciprocal(Builder *b, Val x) { return v_div(b, v_like(b, x, 1), x); }
+Val v_sqrt(Builder *b, Val x) { return v_unary(b, "stablehlo.sqrt", x); }
+Val v_rsqrt(Builder *b, Val x) { return v_unary(b, "stablehlo.rsqrt", x); }
+Val v_exp(Builder *b, Val x) { return v_unary(b, "stablehlo.exponential", x); }
+Val v_expm1(Builder *b, Val x) { return v_unary(b, "stablehlo.exponential_minus_one", x); }
+Val v_log(Builder *b, Val x) { return v_unary(b, "stablehlo.log", x); }
+Val v_log1p(Builder *b, Val x) { return v_unary(b, "stablehlo.log_plus_one", x); }
+Val v_tanh(Builder *b, Val x) { return v_unary(b, "stablehlo.tanh", x); }
+Val v_sigmoid(Builder *b, Val x) { return v_unary(b, "stablehlo.logistic", x); }
+Val v_floor(Builder *b, Val x) { return v_unary(b, "stablehlo.floor", x); }
+Val v_ceil(Builder *b, Val x) { return v_unary(b, "stablehlo.ceil", x); }
+
+Val v_real(Builder *b, Val x) {
+  return dtype_is_complex(val_dtype(x)) ? emit_map(b, "stablehlo.real", dtype_real(val_dtype(x)), x) : x;
+}
+
+Val v_imag(Builder *b, Val x) {
+  if (!dtype_is_complex(val_dtype(x))) return v_zeros_like(b, x);
+  return emit_map(b, "stablehlo.imag", dtype_real(val_dtype(x)), x);
+}
+
+Val v_conj(Builder *b, Val x) {
+  return dtype_is_complex(val_dtype(x)) ? v_complex(b, v_real(b, x), v_neg(b, v_imag(b, x))) : x;
+}
+
+Val v_complex(Builder *b, Val real, Val imag) {
+  DType dtype = promoted(b, real, imag) == DTYPE_F64 ? DTYPE_C128 : DTYPE_C64;
+  real = v_cast(b, real, dtype_real(dtype));
+  return emit_pair(b, "stablehlo.complex", dtype, real, v_cast(b, imag, dtype_real(dtype)), NULL);
+}
+
+static Val compare(Builder *b, const char *direction, Val x, Val y) {
+  return emit_pair(b, "stablehlo.compare", DTYPE_BOOL, x, y, direction);
+}
+
+#define DIRECTION(name) "comparison_direction = #stablehlo<comparison_direction " name ">"
+Val v_eq(Builder *b, Val x, Val y) { return compare(b, DIRECTION("EQ"), x, y); }
+Val v_ne(Builder *b, Val x, Val y) { return compare(b, DIRECTION("NE"), x, y); }
+Val v_lt(Builder *b, Val x, Val y) { return compare(b, DIRECTION("LT"), x, y); }
+Val v_le(Builder *b, Val x, Val y) { return compare(b, DIRECTION("LE"), x, y); }
+Val v_gt(Builder *b, Val x, Val y) { return compare(b, DIRECTION("GT"), x, y); }
+Val v_ge(Builder *b, Val x, Val y) { return compare(b, DIRECTION("GE"), x, y); }
+
+Val v_is_nan(Builder *b, Val x) { return v_ne(b, x, x); }
+
+Val v_select(Builder *b, Val condition, Val on_true, Val on_false) {
+  DType dtype = promoted(b, on_true, on_false);
+  Shape shape = shape_broadcast(b, val_shape(condition), val_shape(on_true));
+  shape = shape_broadcast(b, shape, val_shape(on_false));
+  condition = v_expand(b, v_cast(b, condition, DTYPE_BOOL), shape);
+  on_true = v_expand(b, v_cast(b, on_true, dtype), shape);
+  on_false = v_expand(b, v_cast(b, on_false, dtype), shape);
+  return builder_emit(b, "stablehlo.select", dtype, shape, VALS(condition, on_true, on_false), NULL);
+}
+
+Val v_keep(Builder *b, Val condition, Val x) { return v_select(b, condition, x, v_like(b, x, 0)); }

@@ -1,0 +1,92 @@
+// internal.h: the builder's data, shared by the files of this layer alone.
+#pragma once
+
+#include "base/arena.h"
+#include "base/map.h"
+#include "base/memory.h"
+#include "hlo/builder.h"
+
+typedef enum {
+  SIZE_CONSTANT,
+  SIZE_SYMBOL,
+  SIZE_ADD,
+  SIZE_SUB,
+  SIZE_MUL,
+  SIZE_DIV,
+  SIZE_SMALLER,
+  SIZE_LARGER,
+  SIZE_MERGED,
+} SizeKind;
+
+// Interned: the same expression is the same pointer.
+typedef struct SizeExpr {
+  SizeKind kind;
+  int id;  // position in the builder's list, where operands come before their uses
+  int symbol;
+  bool unsteady, tentative;
+  int64_t example;
+  Size lhs, rhs;
+  Size as_dim;  // set once it has been used as a dimension
+} SizeExpr;
+
+typedef struct {
+  int lhs, rhs;
+  bool is_less;  // otherwise a test of equality
+  bool outcome;
+} Guard;
+
+typedef struct Instr Instr;
+
+// Several Vals may name one result, with shapes that agree in their extents.
+struct ValInfo {
+  Instr *instr;  // NULL for poison, tuples and integers
+  int result;
+  DType dtype;
+  int rank;
+  const Size *dims;
+  Vals items;    // of a tuple
+  Size integer;  // of an integer result
+};
+
+struct Region {
+  Region *parent;
+  Vals arguments, results;
+  Vals captures;  // what its instructions use from outside it
+  Instr *newest;
+};
+
+struct Instr {
+  const char *name;  // NULL for a parameter or a region's argument
+  const char *attributes;
+  Vals operands, results;
+  Region *regions[2];
+  Region *owner;  // NULL in the function's body
+  Instr *older;   // in the same region
+  int number;     // given by the printer, from 1
+  bool donated;
+};
+
+struct Builder {
+  Arena arena;
+  Error *error;
+  Target target;
+  Precision precision;
+  bool used_precision;
+  const char *op_name;
+
+  VECTOR(SizeExpr *) sizes;
+  VECTOR(Guard) guards;
+  Map interned;  // sizes, guards and instructions
+
+  Region *region;
+  VECTOR(Val) parameters;
+  struct ValInfo *words;  // the parameter that holds every run-time scalar
+  int word_count;
+  VECTOR(Binding) bindings;
+  VECTOR(Check) checks;
+  Val status;
+  int64_t wasted_bytes;
+};
+
+// Distinguishes the kinds of key in Builder.interned.
+enum { INTERNED_SIZE = 1, INTERNED_GUARD, INTERNED_INSTR, INTERNED_BINDING };

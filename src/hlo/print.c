@@ -1,0 +1,128 @@
+// print.c: the builder's function as MLIR text.
+//
+// Values are numbered by a walk from the results. That drops dead code, and keeps the numbering independent of the
+// order in which a C compiler evaluates nested calls.
+#include "hlo/internal.h"
+
+typedef struct {
+  Builder *b;
+  Text *out;
+  int numbered;
+} Printer;
+
+static void print_type(Printer *p, Val x) {
+  text_append(p->out, "tensor<");
+  for (int d = 0; d < x->rank; d++) {
+    text_append_int(p->out, size_extent(p->b, x->dims[d]));
+    text_append(p->out, "x");
+  }
+  text_append(p->out, dtype_mlir_name(x->dtype));
+  text_append(p->out, ">");
+}
+
+static void print_name(Printer *p, Val x) {
+  text_append(p->out, "%");
+  text_append_int(p->out, x->instr->number);
+  if (x->instr->results.count <= 1) return;
+  text_append(p->out, "#");
+  text_append_int(p->out, x->result);
+}
+
+static void print_declaration(Printer *p, Val x) {
+  x->instr->number = ++p->numbered;
+  text_format(p->out, "%%arg%d: ", x->instr->number);
+  print_type(p, x);
+  if (x->instr->donated) text_append(p->out, " {jax.buffer_donor = true}");
+}
+
+static void print_use(Printer *p, Val x) {
+  if (x->instr->name)
+    print_name(p, x);
+  else
+    text_format(p->out, "%%arg%d", x->instr->number);
+}
+
+static void print_list(Printer *p, Vals vals, void (*print_item)(Printer *, Val)) {
+  text_append(p->out, "(");
+  for (int i = 0; i < vals.count; i++) {
+    if (i) text_append(p->out, ", ");
+    print_item(p, vals.items[i]);
+  }
+  text_append(p->out, ")");
+}
+
+static void print_block(Printer *p, Vals results, const char *terminator);
+
+static void print_instr(Printer *p, Instr *instr) {
+  instr->number = ++p->numbered;
+  text_append(p->out, "  %");
+  text_append_int(p->out, instr->number);
+  if (instr->results.count > 1) text_format(p->out, ":%d", instr->results.count);
+  text_append(p->out, " = \"");
+  text_append(p->out, instr->name);
+  text_append(p->out, "\"");
+  print_list(p, instr->operands, print_use);
+  for (int i = 0; i < COUNT_OF(instr->regions) && instr->regions[i]; i++) {
+    text_append(p->out, i ? ", {\n  ^entry" : " ({\n  ^entry");
+    print_list(p, instr->regions[i]->arguments, print_declaration);
+    text_append(p->out, ":\n");
+    print_block(p, instr->regions[i]->results, "stablehlo.return");
+    text_append(p->out, "  }");
+  }
+  if (instr->regions[0]) text_append(p->out, ")");
+  if (instr->attributes) text_format(p->out, " {%s}", instr->attributes);
+  text_append(p->out, " : ");
+  print_list(p, instr->operands, print_type);
+  text_append(p->out, " -> ");
+  print_list(p, instr->results, print_type);
+  text_append(p->out, "\n");
+}
+
+typedef VECTOR(Instr *) InstrStack;
+
+static void push_unprinted(InstrStack *stack, Vals vals) {
+  for (int i = vals.count - 1; i >= 0; i--)
+    if (!vals.items[i]->instr->number) VECTOR_PUSH(*stack, vals.items[i]->instr);
+}
+
+// A region's captures are printed before its instruction, so this walk meets only the block's own instructions.
+static void print_block(Printer *p, Vals results, const char *terminator) {
+  InstrStack stack = {0};
+  push_unprinted(&stack, results);
+  while (stack.count) {
+    int depth = stack.count;
+    Instr *instr = stack.items[depth - 1];
+    if (!instr->number) {
+      for (int i = 0; i < COUNT_OF(instr->regions); i++)
+        if (instr->regions[i]) push_unprinted(&stack, instr->regions[i]->captures);
+      push_unprinted(&stack, instr->operands);
+      if (stack.count > depth) continue;
+      print_instr(p, instr);
+    }
+    stack.count--;
+  }
+  VECTOR_FREE(stack);
+
+  text_format(p->out, "  \"%s\"", terminator);
+  print_list(p, results, print_use);
+  text_append(p->out, " : ");
+  print_list(p, results, print_type);
+  text_append(p->out, " -> ()\n");
+}
+
+void builder_print(Builder *b, Vals results, Text *out) {
+  Val *returned = SCRATCH(b, Val, results.count + 1);
+  for (int i = 0; i < results.count; i++) returned[i] = results.items[i];
+  if (b->status) returned[results.count++] = b->status;
+  results.items = returned;
+  if (b->words) VECTOR_PUSH(b->parameters, b->words);
+
+  Printer p = {b, out, 0};
+  text_append(out, "module @systolic {\nfunc.func @main");
+  print_list(&p, (Vals){b->parameters.count, b->parameters.items}, print_declaration);
+  text_append(out, " -> ");
+  print_list(&p, results, print_type);
+  text_append(out, " {\n");
+  print_block(&p, results, "func.return");
+  text_append(out, "}\n}\n");
+}

@@ -1,0 +1,54 @@
+// argument.h: a plan's copy of its arguments, and the state of one run of a lowering. Private to the planning files.
+#pragma once
+
+#include "ops/plan.h"
+
+typedef enum {
+  USED_AS_VALUE = 1 << 0,  // a tensor's data, or a plain integer
+  USED_AS_SIZE = 1 << 1,   // a tensor's shape, or an integer that may vary
+} Usage;
+
+typedef struct Argument {
+  ArgKind kind;
+  int count, index;
+  DType dtype;
+  const int64_t *ints;
+  const char *string;
+  struct Argument *items;
+  DType number_dtype;
+
+  View view, base;
+  bool is_written;
+  Chain chain;
+
+  unsigned usage;
+  int input, first_slot;
+} Argument;
+
+typedef struct {
+  Val result;
+  int64_t strides[MAX_RANK];
+} ResultLayout;
+
+typedef struct {
+  int target;
+  Val value;
+} SideEffect;
+
+struct Args {
+  Builder *b;
+  Plan *plan;
+  bool is_planning;  // the first run, which has no inputs or slots yet
+  const Val *inputs;
+  const Size *slots;
+  const Number *numbers;
+  int first_number;
+  VECTOR(ResultLayout) layouts;
+  VECTOR(SideEffect) effects;
+};
+
+// An argument of kind ARG_NONE if the index is past the last.
+Argument *args_at(const Args *args, int index);
+Val lower_formula(Builder *b, Args *args);
+// The strides that TensorIterator would give a result of these sizes.
+void pointwise_strides(const Plan *plan, int rank, const int64_t *sizes, int64_t *strides);

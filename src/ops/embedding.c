@@ -1,0 +1,38 @@
+// embedding.c: table lookups and their gradients.
+#include "ops/args.h"
+
+static Val read_ids(Builder *b, Args *args, int index) {
+  DType dtype = arg_dtype(args, index);
+  REQUIRE(b, dtype == DTYPE_I64 || dtype == DTYPE_I32, "Expected indices of dtype int64 or int32, but got %s",
+          dtype_name(dtype));
+  return arg_tensor(args, index);
+}
+
+// embedding(Tensor weight, Tensor indices, SymInt padding_idx=-1, bool scale_grad_by_freq=False, bool sparse=False)
+static Val lower_embedding(Builder *b, Args *args) {
+  Val table = arg_tensor(args, 0);
+  REQUIRE(b, val_rank(table) == 2, "'weight' must be 2-D");
+  return v_take(b, table, 0, v_checked_index(b, read_ids(b, args, 1), val_size(b, table, 0), false, ERR_INDEX));
+}
+
+// embedding_dense_backward(Tensor grad_output, Tensor indices, SymInt num_weights, SymInt padding_idx,
+//     bool scale_grad_by_freq) -> Tensor
+static Val lower_embedding_backward(Builder *b, Args *args) {
+  Val grad = v_widen(b, arg_tensor(args, 0)), ids = read_ids(b, args, 1);
+  Size rows = arg_size(args, 2);
+  // v_scatter skips an id that is out of range.
+  ids = v_select(b, v_eq(b, ids, v_int(b, val_dtype(ids), arg_int(args, 3))), v_like(b, ids, -1), ids);
+  Val zeros = v_full(b, val_dtype(grad), SHAPE(rows, val_size(b, grad, val_rank(grad) - 1)), 0);
+  Val sums = v_scatter(b, zeros, DIM_BIT(0), VALS(ids), grad, COMBINE_SUM);
+  if (arg_bool(args, 4)) {
+    Val none = v_full(b, val_dtype(grad), SHAPE(rows, size_const(b, 1)), 0), one = v_like(b, none, 1);
+    sums = v_div(b, sums, v_max(b, v_scatter(b, none, DIM_BIT(0), VALS(ids), one, COMBINE_SUM), one));
+  }
+  return v_cast(b, sums, arg_dtype(args, 0));
+}
+
+const OpDef embedding_ops[] = {
+    {"embedding", lower_embedding},
+    {"embedding_dense_backward", lower_embedding_backward, INEXACT},
+    {0},
+};

@@ -1,0 +1,135 @@
+// layout.c: the strides of results. They are metadata alone: no program depends on them.
+#include <string.h>
+
+#include "ops/args.h"
+#include "ops/argument.h"
+
+static void channels_last_order(int rank, int64_t *order) {
+  order[0] = 0;
+  for (int d = 2; d < rank; d++) order[d - 1] = d;
+  order[rank - 1] = 1;
+}
+
+static bool is_dense_in_order(const View *view, const int64_t *order) {
+  int64_t strides[MAX_RANK];
+  strides_for_order(view->rank, view->sizes, order, strides);
+  return view_numel(view) == 0 ||
+         view_same_elements(view, &(View){view->dtype, view->rank, view->sizes, strides, view->offset});
+}
+
+static bool has_sizes(const View *view, int rank, const int64_t *sizes) {
+  return view->rank == rank && memcmp(view->sizes, sizes, (size_t)rank * sizeof *sizes) == 0;
+}
+
+// The operand's stride along a dimension of the result, which is 0 where it is broadcast.
+static int64_t stride_along(const View *view, int rank, const int64_t *sizes, int64_t dim) {
+  int64_t d = dim - (rank - view->rank);
+  return d < 0 || d >= view->rank || view->sizes[d] != sizes[dim] ? 0 : view->strides[d];
+}
+
+// Positive if dimension x belongs outside y, negative if inside, 0 if no operand tells. Earlier operands decide first.
+static int compare_dims(int count, const View *const *views, int rank, const int64_t *sizes, int64_t x, int64_t y) {
+  for (int i = 0; i < count; i++) {
+    int64_t x_stride = stride_along(views[i], rank, sizes, x), y_stride = stride_along(views[i], rank, sizes, y);
+    if (x_stride == 0 || y_stride == 0) continue;
+    if (x_stride != y_stride) return x_stride > y_stride ? 1 : -1;
+    if (sizes[x] > sizes[y]) return 1;
+  }
+  return 0;
+}
+
+static void strides_following(int count, const View *const *views, int rank, const int64_t *sizes, int64_t *strides) {
+  int64_t order[MAX_RANK];
+  for (int d = 0; d < rank; d++) order[d] = d;
+  for (int i = rank - 2; i >= 0; i--) {
+    for (int moving = i, inner = i + 1; inner < rank; inner++) {
+      int comparison = compare_dims(count, views, rank, sizes, order[inner], order[moving]);
+      if (comparison < 0) break;
+      if (comparison == 0) continue;
+      int64_t dim = order[inner];
+      order[inner] = order[moving];
+      order[moving] = dim;
+      moving = inner;
+    }
+  }
+  strides_for_order(rank, sizes, order, strides);
+}
+
+void pointwise_strides(const Plan *plan, int rank, const int64_t *sizes, int64_t *strides) {
+  enum { MOST_OPERANDS = 8 };
+  const View *views[MOST_OPERANDS];
+  int count = 0;
+  int64_t last_order[MAX_RANK];
+  if (rank == 4) channels_last_order(rank, last_order);
+  bool row_major = true, channels_last = rank == 4, alike = true;
+  for (int i = 0; i < plan->argument_count && count < MOST_OPERANDS; i++) {
+    if (plan->arguments[i].kind != ARG_TENSOR) continue;
+    const View *view = views[count++] = &plan->arguments[i].view;
+    bool whole = has_sizes(view, rank, sizes);
+    row_major = row_major && whole && is_dense_in_order(view, NULL);
+    channels_last = channels_last && whole && is_dense_in_order(view, last_order);
+    alike = alike && whole && view_is_dense(view) &&
+            !memcmp(view->strides, views[0]->strides, (size_t)rank * sizeof *strides);
+  }
+  if (row_major || channels_last)
+    strides_for_order(rank, sizes, row_major ? NULL : last_order, strides);
+  else if (alike && count)
+    memcpy(strides, views[0]->strides, (size_t)rank * sizeof *strides);
+  else
+    strides_following(count, views, rank, sizes, strides);
+}
+
+static void sizes_of(Args *args, Val result, int64_t *sizes) {
+  for (int d = 0; d < val_rank(result); d++) sizes[d] = size_example(val_size(args->b, result, d));
+}
+
+Val result_in_order(Args *args, Val result, const int64_t *order) {
+  int64_t sizes[MAX_RANK];
+  sizes_of(args, result, sizes);
+  ResultLayout layout = {result};
+  strides_for_order(val_rank(result), sizes, order, layout.strides);
+  VECTOR_PUSH(args->layouts, layout);
+  return result;
+}
+
+Val result_like(Args *args, Val result, int index) {
+  const View *view = &args_at(args, index)->view;
+  int rank = val_rank(result);
+  if (view->rank != rank || rank == 0) return result;
+  int64_t sizes[MAX_RANK];
+  sizes_of(args, result, sizes);
+  ResultLayout layout = {result};
+  if (has_sizes(view, rank, sizes) && view_is_dense(view))
+    memcpy(layout.strides, view->strides, (size_t)rank * sizeof(int64_t));
+  else
+    strides_following(1, (const View *[]){&(View){view->dtype, rank, sizes, view->strides}}, rank, sizes,
+                      layout.strides);
+  VECTOR_PUSH(args->layouts, layout);
+  return result;
+}
+
+// Tensor::suggest_memory_format, which settles ambiguous strides in favour of row-major.
+static bool suggests_channels_last(const View *view, const int64_t *order) {
+  int64_t least = 0;
+  if (view->strides[1] == 0) return false;
+  for (int i = view->rank - 1; i >= 0; i--) {
+    int64_t d = order[i];
+    if (view->sizes[d] == 0 || view->strides[d] < least || (d == 0 && least == view->strides[1])) return false;
+    least = view->strides[d] * view->sizes[d];
+  }
+  return true;
+}
+
+Val result_in_format_of(Args *args, Val result, int index) {
+  int rank = val_rank(result);
+  if (rank < 4 || rank > 5) return result;
+  int64_t order[MAX_RANK];
+  channels_last_order(rank, order);
+  const Argument *argument = args_at(args, index);
+  bool is_list = argument->kind == ARG_LIST;
+  for (int i = 0; i < (is_list ? argument->count : 1); i++) {
+    const View *view = &(is_list ? argument->items : argument)[i].view;
+    if (view->rank != rank || !suggests_channels_last(view, order)) return result;
+  }
+  return result_in_order(args, result, order);
+}

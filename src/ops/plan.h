@@ -1,0 +1,78 @@
+// plan.h: what is known of a call before any program exists.
+//
+// A plan comes from running the op's lowering once and discarding the code. That run checks the arguments, gives the
+// results' metadata, and shows which arguments matter and how. Whatever the lowering read as a plain value goes into
+// the plan's structure; what it read as a size becomes a slot; and numbers stay run-time inputs, except for the tests
+// that it made on them. So a lowering cannot depend on anything that its key leaves out.
+//
+// Plans are immutable. Nothing here is thread-safe.
+#pragma once
+
+#include "base/arena.h"
+#include "base/memory.h"
+#include "ops/call.h"
+#include "view/chain.h"
+
+typedef enum { TEST_EQUALS, TEST_BELOW, TEST_ABOVE, TEST_FITS } NumberTestKind;
+
+typedef struct {
+  NumberTestKind kind;
+  int number;
+  Number operand;
+  DType dtype;  // of TEST_FITS
+  bool outcome;
+} NumberTest;
+
+bool number_test_run(const NumberTest *test, const Number *numbers);
+
+typedef struct {
+  Geometry *geometry;  // NULL unless the result is a tensor
+  bool is_integer;
+  int64_t integer;
+  int target;  // for a side effect, which of the call's tensors takes the result; otherwise -1
+} PlanResult;
+
+typedef struct Plan {
+  int references;
+  const OpDef *op;
+  const char *name;  // without overloads
+  Fingerprint structure, dimensions;
+
+  int input_count;
+  int *inputs;  // which of the call's tensors have their storage's value read
+  int slot_count;
+  Slot *slots;
+  int number_count;
+  // The op's own results come first, then its side effects.
+  int result_count, returned_count;
+  PlanResult *results;
+
+  // The rest belongs to this layer.
+  Arena arena;
+  struct Argument *arguments, *measured;
+  int argument_count;
+  Precision precision;
+  DType default_dtype;
+  bool is_measuring, uses_precision;
+  VECTOR(NumberTest) tests;
+  struct Plan *next;  // in the memo, under the same key
+} Plan;
+
+// The state of each of a call's storages.
+typedef struct {
+  const Geometry *geometry;
+  bool is_written;
+} Backing;
+
+// Sets *out to the call's plan, which stays valid until the next plan_get unless it is retained.
+MUST_USE Error *plan_get(const Call *call, const Backing *backings, Target target, Plan **out);
+MUST_USE Error *plan_create(const Call *call, const Backing *backings, Target target, Plan **out);
+Plan *plan_retain(Plan *plan);
+void plan_release(Plan *plan);
+void plan_memo_clear(void);
+// Appends one line that shows all that is in the plan's key, for people.
+void plan_describe(const Plan *plan, Text *text);
+
+// Emits the op. first_number is the place of numbers[0] among the launch's. Returns result_count items, which are NULL
+// where the result is no tensor.
+Vals plan_lower(Builder *b, Plan *plan, const Val *inputs, const Size *slots, const Number *numbers, int first_number);

@@ -1,0 +1,58 @@
+// table.h: the op table. A row is an op's only registration.
+#pragma once
+
+#include "hlo/builder.h"
+
+typedef struct Args Args;
+
+// Returns the op's result, or a val_tuple of its results in the schema's order.
+typedef Val (*Lowering)(Builder *b, Args *args);
+
+typedef enum {
+  // Results take their strides from the operands, as TensorIterator's do, and may be cast into out=. The op's
+  // _foreach_ forms are derived. Implied by a formula in the row.
+  POINTWISE = 1 << 0,
+  // For pointwise operands: integers are computed as the default float.
+  TO_FLOAT = 1 << 1,
+  // For pointwise operands: nothing is widened, as the op only compares or selects.
+  EXACT = 1 << 2,
+  // Draws from the generator: see arg_random_key.
+  RANDOM = 1 << 3,
+  // The result may be cast into out=, rather than having to match its dtype.
+  CASTS_OUT = 1 << 4,
+  // The op may write to a tensor whose elements overlap, since it gives them all one value.
+  FILLS = 1 << 5,
+  // When out= is given and the dtype argument is not, the lowering sees the dtype of out= there.
+  DTYPE_FROM_OUT = 1 << 6,
+  // Scalar arguments that are integers arrive as int arguments, so that arg_size can read them.
+  SCALARS_ARE_SIZES = 1 << 7,
+} OpFlag;
+
+typedef struct {
+  // "relu", or with overloads "add.Tensor|Scalar" and "sum.default|dim_IntList". The in-place and out= overloads that
+  // take the same arguments are derived. An op that has no functional form is named as it is: "fill_.Scalar".
+  const char *name;
+  Lowering lower;
+  // What a pointwise op's promoted dtype, or any other op's first tensor, may be. 0 allows all.
+  DTypeSet dtypes;
+  unsigned flags;
+
+  // In place of lower, a pointwise op may give a formula over its promoted, widened operands.
+  const char *instruction;  // unary
+  Val (*unary)(Builder *b, Val x);
+  Val (*binary)(Builder *b, Val x, Val y);
+
+  // For an op whose result's size depends on data: returns an integer scalar, which is read from the device before
+  // lower runs. See arg_measured.
+  Lowering measure;
+} OpDef;
+
+static inline bool op_is_pointwise(const OpDef *op) { return !op->lower || (op->flags & POINTWISE); }
+
+// The rows in a fixed order; NULL past the last.
+const OpDef *op_table_row(int index);
+
+// (tensor, source): its result is the new value of the tensor's whole storage. No ATen op maps to it.
+extern const OpDef write_view_op;
+// (tensor): a dense copy.
+extern const OpDef read_view_op;

@@ -1,0 +1,247 @@
+#include "shim/kernel.h"
+
+#include <ATen/MemoryOverlap.h>
+#include <ATen/native/Resize.h>
+#include <ATen/ops/_local_scalar_dense_native.h>
+
+#include <forward_list>
+#include <memory_resource>
+
+namespace systolic {
+namespace {
+
+using Kind = Kernel::Kind;
+
+Kind kind_of(c10::TypePtr type) {
+  if (auto optional = type->cast<c10::OptionalType>()) type = optional->getElementType();
+  if (auto list = type->cast<c10::ListType>()) {
+    type = list->getElementType();
+    if (type->kind() == c10::TypeKind::OptionalType) return Kind::kIndices;
+  }
+  switch (type->kind()) {
+    case c10::TypeKind::NumberType:
+    case c10::TypeKind::FloatType: return Kind::kNumber;
+    case c10::TypeKind::ScalarTypeType: return Kind::kDtype;
+    case c10::TypeKind::GeneratorType: return Kind::kGenerator;
+    case c10::TypeKind::LayoutType: return Kind::kLayout;
+    case c10::TypeKind::DeviceObjType: return Kind::kIgnored;
+    default: return Kind::kValue;
+  }
+}
+
+Number number_of(const at::Scalar &scalar) {
+  if (scalar.isFloatingPoint()) return number_float(scalar.toDouble());
+  if (scalar.isComplex()) return {DTYPE_C128, 0, scalar.toComplexDouble().real(), scalar.toComplexDouble().imag()};
+  if (scalar.type() == at::kUInt64) return {DTYPE_U64, static_cast<int64_t>(scalar.toUInt64()), scalar.toDouble(), 0};
+  Number number = number_int(scalar.toLong());
+  if (scalar.isBoolean()) number.dtype = DTYPE_BOOL;
+  return number;
+}
+
+// The core's picture of one call, which borrows from the stack.
+class CallBuilder {
+ public:
+  explicit CallBuilder(const OpDef *op) : op_(op) {}
+
+  c10::SmallVector<::Tensor, 6> tensors;
+  c10::SmallVector<Number, 4> numbers;
+  c10::SmallVector<const at::Tensor *, 6> sources;
+  std::optional<at::Generator> generator;
+
+  template <typename T>
+  T *allocate(size_t count) {
+    return static_cast<T *>(scratch_.allocate(std::max<size_t>(count, 1) * sizeof(T), alignof(T)));
+  }
+
+  Arg convert(const c10::IValue &value, Kind kind) {
+    if (value.isTensor()) return convert_tensor(value.toTensor(), kind);
+    if (value.isNone() || kind == Kind::kIgnored) return none();
+    if (value.isList()) return convert_list(value, kind);
+    if (kind == Kind::kDtype) return {ARG_DTYPE, 0, core_dtype(value.toScalarType())};
+    if (kind == Kind::kNumber && !(value.isInt() && (op_->flags & SCALARS_ARE_SIZES)))
+      return add(value.toScalar(), DTYPE_NONE);
+    if (kind == Kind::kGenerator) generator = value.toGenerator();
+    TORCH_CHECK_NOT_IMPLEMENTED(kind != Kind::kLayout || value.toLayout() == at::kStrided,
+                                "the tpu device holds only dense tensors");
+    if (kind == Kind::kGenerator || kind == Kind::kLayout) return none();
+    if (!value.isString()) return convert_ints(value);
+    Arg arg = {ARG_STRING, static_cast<int>(value.toStringView().size())};
+    arg.string = value.toStringView().data();
+    return arg;
+  }
+
+  static Arg none() { return {ARG_NONE, 0, DTYPE_NONE}; }
+
+ private:
+  Arg add(const at::Scalar &scalar, DType dtype) {
+    Arg arg = {ARG_NUMBER, 0, dtype, {static_cast<int>(numbers.size())}};
+    numbers.push_back(number_of(scalar));
+    return arg;
+  }
+
+  Arg convert_tensor(const at::Tensor &tensor, Kind kind) {
+    if (!tensor.defined()) return none();
+    // PyTorch lets 0-d CPU tensors, and CPU indices, mix with a device's tensors.
+    if (tensor.is_cpu() && kind == Kind::kIndices)
+      return convert_tensor(uploads_.emplace_front(tensor.to(kDevice)), kind);
+    if (tensor.is_cpu() && tensor.dim() == 0) {
+      bool is_python = tensor.unsafeGetTensorImpl()->is_wrapped_number();
+      return add(tensor.is_conj() || tensor.is_neg() ? tensor.item() : at::native::_local_scalar_dense_cpu(tensor),
+                 is_python ? DTYPE_NONE : core_dtype(tensor.scalar_type()));
+    }
+    Arg arg = {ARG_TENSOR, 0, DTYPE_NONE, {static_cast<int>(tensors.size())}};
+    tensors.push_back(core_tensor(tensor));
+    sources.push_back(&tensor);
+    return arg;
+  }
+
+  Arg convert_ints(at::ArrayRef<c10::IValue> values) {
+    auto *ints = allocate<int64_t>(values.size());
+    for (size_t i = 0; i < values.size(); i++) ints[i] = values[i].isBool() ? values[i].toBool() : values[i].toInt();
+    Arg arg = {ARG_INTS, static_cast<int>(values.size())};
+    arg.ints = ints;
+    return arg;
+  }
+
+  Arg convert_list(const c10::IValue &list, Kind kind) {
+    at::ArrayRef<c10::IValue> values = list.toListRef();
+    if (kind == Kind::kValue && !list.isTensorList()) return convert_ints(values);
+    auto *items = allocate<Arg>(values.size());
+    for (size_t i = 0; i < values.size(); i++) items[i] = convert(values[i], kind);
+    Arg arg = {ARG_LIST, static_cast<int>(values.size())};
+    arg.items = items;
+    return arg;
+  }
+
+  const OpDef *op_;
+  std::forward_list<at::Tensor> uploads_;
+  std::array<std::byte, 1024> buffer_;
+  std::pmr::monotonic_buffer_resource scratch_{buffer_.data(), buffer_.size()};
+};
+
+const c10::IValue &item_of(const c10::IValue &argument, int item) {
+  return item >= 0 && argument.isList() ? argument.toListRef()[static_cast<size_t>(item)] : argument;
+}
+
+size_t foreach_length(at::ArrayRef<c10::IValue> arguments) {
+  size_t length = 0;
+  for (const c10::IValue &argument : arguments) {
+    if (!argument.isList()) continue;
+    size_t count = argument.toListRef().size();
+    TORCH_CHECK(count, "Tensor list must have at least one tensor.");
+    TORCH_CHECK(!length || count == length, "Tensor lists must have the same number of tensors, got ", length, " and ",
+                count);
+    length = count;
+  }
+  return length;
+}
+
+}  // namespace
+
+Kernel::Kernel(const OpDef *op, const c10::FunctionSchema &functional, const c10::FunctionSchema &schema,
+               std::atomic<int64_t> *call_count)
+    : op_(op),
+      call_count_(call_count),
+      argument_count_(schema.arguments().size()),
+      is_foreach_(schema.name().starts_with("aten::_foreach_")) {
+  const auto &arguments = schema.arguments();
+  // A _foreach_ op names its arguments differently, but keeps their order.
+  for (const c10::Argument &wanted : is_foreach_ ? arguments : functional.arguments()) {
+    int source = schema.argumentIndexWithName(wanted.name()).value_or(-1);
+    if (!wanted.is_out())
+      parameters_.push_back({source, wanted.name() == "pin_memory" ? Kind::kIgnored : kind_of(wanted.real_type())});
+  }
+  for (size_t i = 0; i < arguments.size(); i++)
+    if (arguments[i].is_out()) targets_.push_back(static_cast<int>(i));
+  has_out_ = !targets_.empty();
+  bool returns_self = schema.returns().size() == 1 && schema.returns()[0].alias_info();
+  if (!has_out_ && (returns_self || (is_foreach_ && schema.returns().empty()))) targets_.push_back(0);
+  for (const c10::Argument &returned : schema.returns()) returns_.push_back(returned.type()->kind());
+}
+
+void Kernel::store(const Scope &scope, const at::Tensor &target, const at::Tensor &result) const {
+  bool casts = op_is_pointwise(op_) || (op_->flags & CASTS_OUT);
+  TORCH_CHECK(casts || result.dtype() == target.dtype(), "Expected out tensor to have dtype ", result.dtype(),
+              ", but got ", target.dtype(), " instead");
+  TORCH_CHECK(c10::canCast(result.scalar_type(), target.scalar_type()), "result type ", result.scalar_type(),
+              " can't be cast to the desired output type ", target.scalar_type());
+  if (target.sizes() != result.sizes()) {
+    TORCH_CHECK(has_out_, "output with shape ", target.sizes(), " doesn't match the broadcast shape ", result.sizes());
+    core_tensor(target);
+    at::native::resize_output(target, result.sizes());
+    target.unsafeGetTensorImpl()->set_sizes_and_strides(result.sizes(), result.strides());
+  }
+  if (!(op_->flags & FILLS)) at::assert_no_internal_overlap(target);
+  ::Tensor to = core_tensor(target), from = core_tensor(result);
+  check(graph_assign(&scope, &to, &from));
+}
+
+void Kernel::call(const Scope &scope, at::ArrayRef<c10::IValue> arguments, int item, Outputs &outputs) const {
+  auto target = [&](size_t i) -> const at::Tensor & { return item_of(arguments[targets_[i]], item).toTensor(); };
+  CallBuilder builder(op_);
+  auto *args = builder.allocate<Arg>(parameters_.size());
+  for (size_t i = 0; i < parameters_.size(); i++) {
+    auto [source, kind] = parameters_[i];
+    args[i] = source < 0 ? CallBuilder::none() : builder.convert(item_of(arguments[source], item), kind);
+    if (has_out_ && kind == Kind::kDtype && args[i].kind == ARG_NONE && (source < 0 || (op_->flags & DTYPE_FROM_OUT)))
+      args[i] = {ARG_DTYPE, 0, core_dtype(target(0).scalar_type())};
+  }
+  if (op_->flags & RANDOM) {
+    bool has_own = builder.generator && builder.generator->defined();
+    builder.numbers.push_back(
+        {DTYPE_U64, static_cast<int64_t>(next_random_key(has_own ? *builder.generator : default_generator()))});
+  }
+  for (size_t i = 0; op_is_pointwise(op_) && i < targets_.size(); i++)
+    for (const at::Tensor *source : builder.sources) at::assert_no_partial_overlap(target(i), *source);
+
+  Call call = {op_,
+               args,
+               static_cast<int>(parameters_.size()),
+               builder.tensors.data(),
+               static_cast<int>(builder.tensors.size()),
+               builder.numbers.data(),
+               static_cast<int>(builder.numbers.size()),
+               scope.precision,
+               core_dtype(c10::get_default_dtype_as_scalartype())};
+  Results results = {};
+  Error *error = graph_call(&scope, &call, &results);
+  size_t first = outputs.size();
+  for (const Result &result : at::ArrayRef(results.items, static_cast<size_t>(results.count))) {
+    if (result.is_integer)
+      outputs.emplace_back(result.integer);
+    else
+      outputs.emplace_back(result.storage ? wrap(result.storage, *result.view) : at::Tensor());
+  }
+  std::free(results.items);
+  check(error);
+  for (size_t i = 0; i < targets_.size(); i++) {
+    if (outputs[first + i].toTensor().defined()) store(scope, target(i), outputs[first + i].toTensor());
+    outputs[first + i] = target(i);
+  }
+}
+
+void Kernel::operator()(const c10::OperatorHandle &, c10::DispatchKeySet, torch::jit::Stack *stack) {
+  Scope scope = current_scope();
+  call_count_->fetch_add(1, std::memory_order_relaxed);
+  at::ArrayRef<c10::IValue> arguments = torch::jit::last(*stack, argument_count_);
+  Outputs outputs;
+  if (!is_foreach_) call(scope, arguments, -1, outputs);
+  for (size_t item = 0, count = is_foreach_ ? foreach_length(arguments) : 0; item < count; item++)
+    call(scope, arguments, static_cast<int>(item), outputs);
+  end_op(scope);
+
+  torch::jit::drop(*stack, argument_count_);
+  if (returns_.size() == 1 && returns_[0] == c10::TypeKind::ListType) {
+    c10::List<at::Tensor> list;
+    for (c10::IValue &output : outputs) list.push_back(std::move(output).toTensor());
+    stack->emplace_back(std::move(list));
+    return;
+  }
+  TORCH_INTERNAL_ASSERT(outputs.size() >= returns_.size(), op_->name, " gave too few results");
+  for (size_t i = 0; i < returns_.size(); i++) {
+    bool is_read = returns_[i] != c10::TypeKind::TensorType && outputs[i].isTensor();
+    stack->push_back(is_read ? c10::IValue(outputs[i].toTensor().item()) : std::move(outputs[i]));
+  }
+}
+
+}  // namespace systolic

@@ -1,0 +1,38 @@
+// kernel.h: the one boxed kernel, which serves every overload of every row of the op table.
+#pragma once
+
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include "shim/shim.h"
+
+namespace systolic {
+
+class Kernel final : public c10::OperatorKernel {
+ public:
+  // Serves schema with the lowering that was written for the arguments of functional.
+  Kernel(const OpDef *op, const c10::FunctionSchema &functional, const c10::FunctionSchema &schema,
+         std::atomic<int64_t> *call_count);
+  void operator()(const c10::OperatorHandle &, c10::DispatchKeySet, torch::jit::Stack *stack);
+
+  enum class Kind : uint8_t { kValue, kNumber, kDtype, kIndices, kGenerator, kLayout, kIgnored };
+  struct Parameter {
+    int source;  // its place in schema, or -1
+    Kind kind;
+  };
+
+ private:
+  using Outputs = c10::SmallVector<c10::IValue, 2>;
+  // item is the index into each list of a _foreach_ op, and otherwise -1.
+  void call(const Scope &scope, at::ArrayRef<c10::IValue> arguments, int item, Outputs &outputs) const;
+  void store(const Scope &scope, const at::Tensor &target, const at::Tensor &result) const;
+
+  const OpDef *op_;
+  std::atomic<int64_t> *call_count_;
+  std::vector<Parameter> parameters_;
+  std::vector<int> targets_;  // the arguments that take the results
+  std::vector<c10::TypeKind> returns_;
+  size_t argument_count_;
+  bool is_foreach_, has_out_ = false;
+};
+
+}  // namespace systolic

@@ -1,0 +1,194 @@
+// memory.cpp: the allocators, and the passage between PyTorch's tensors and the core's.
+#include <c10/core/CachingDeviceAllocator.h>
+#include <c10/core/impl/alloc_cpu.h>
+
+#include <map>
+#include <mutex>
+
+#include "shim/shim.h"
+
+extern "C" {
+#include "pjrt/runtime.h"
+}
+
+namespace systolic {
+namespace {
+
+// In the order of DType.
+constexpr std::array<at::ScalarType, DTYPE_COUNT> kScalarTypes = {at::kBool,
+                                                                  at::kByte,
+                                                                  at::kChar,
+                                                                  at::kShort,
+                                                                  at::kInt,
+                                                                  at::kLong,
+                                                                  at::kUInt16,
+                                                                  at::kUInt32,
+                                                                  at::kUInt64,
+                                                                  at::kHalf,
+                                                                  at::kBFloat16,
+                                                                  at::kFloat,
+                                                                  at::kDouble,
+                                                                  at::kComplexFloat,
+                                                                  at::kComplexDouble,
+                                                                  at::kFloat8_e4m3fn,
+                                                                  at::kFloat8_e4m3fnuz,
+                                                                  at::kFloat8_e5m2,
+                                                                  at::kFloat8_e5m2fnuz,
+                                                                  at::kFloat8_e8m0fnu};
+
+void delete_storage(void *storage) { storage_destroy(static_cast<::Storage *>(storage)); }
+
+c10::DataPtr data_ptr_for(::Storage *storage, size_t bytes) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): the address is only ever compared.
+  return {bytes ? reinterpret_cast<void *>(storage_address(storage)) : nullptr, storage, delete_storage, kDevice};
+}
+
+::Storage *storage_at(const void *address) {
+  ::Storage *storage = storage_containing(reinterpret_cast<uintptr_t>(address));
+  TORCH_CHECK(storage, "this tpu tensor's memory has been freed, or was never allocated on the device");
+  return storage;
+}
+
+struct Allocator final : c10::DeviceAllocator {
+  c10::DataPtr allocate(size_t bytes) override {
+    Scope scope = current_scope();
+    ::Storage *storage = nullptr;
+    check(storage_create(&scope, static_cast<int64_t>(bytes), &storage));
+    return data_ptr_for(storage, bytes);
+  }
+  void copy_data(void *to, const void *from, size_t bytes) const override {
+    Scope scope = current_scope();
+    if (bytes) check(storage_copy(&scope, storage_at(to), storage_at(from), static_cast<int64_t>(bytes)));
+    end_op(scope);
+  }
+  bool initialized() override { return graph_is_started(); }
+  // The plugin's allocator is not ours to trim, and one queue orders all streams.
+  void emptyCache(c10::MempoolId_t) override {}
+  void recordStream(const c10::DataPtr &, c10::Stream) override {}
+  void resetAccumulatedStats(c10::DeviceIndex) override { reset(false); }
+  void resetPeakStats(c10::DeviceIndex) override { reset(true); }
+
+  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex) override {
+    GraphStats now = settled_stats();
+    c10::CachingDeviceAllocator::DeviceStats stats;
+    for (auto *bytes : {&stats.allocated_bytes, &stats.reserved_bytes, &stats.active_bytes, &stats.requested_bytes})
+      (*bytes)[0] = {now.bytes.current, now.bytes.peak, now.bytes.added, now.bytes.removed};
+    for (auto *blocks : {&stats.allocation, &stats.segment, &stats.active})
+      (*blocks)[0] = {now.blocks.current, now.blocks.peak, now.blocks.added, now.blocks.removed};
+    stats.num_ooms = now.out_of_memory;
+    return stats;
+  }
+  std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex) override {
+    current_scope();
+    int64_t total = runtime_info()->memory_limit;
+    return {std::max<int64_t>(total - settled_stats().bytes.current, 0), total};
+  }
+
+  static GraphStats settled_stats() {
+    if (graph_is_started()) check(graph_settle());
+    return graph_stats();
+  }
+  static void reset(bool peaks) {
+    settled_stats();
+    graph_reset_gauges(peaks, !peaks);
+  }
+};
+
+// Transfers are staged by the plugin, so pinned memory is ordinary memory that remembers having been asked for.
+struct PinnedAllocator final : c10::Allocator {
+  std::mutex mutex;
+  std::map<const char *, size_t> blocks;
+
+  static PinnedAllocator &instance() {
+    static auto *allocator = new PinnedAllocator;
+    return *allocator;
+  }
+  static void release(void *data) {
+    std::lock_guard lock(instance().mutex);
+    instance().blocks.erase(static_cast<char *>(data));
+    c10::free_cpu(data);
+  }
+  c10::DataPtr allocate(size_t bytes) override {
+    void *data = c10::alloc_cpu(bytes);
+    std::lock_guard lock(mutex);
+    if (data) blocks[static_cast<char *>(data)] = bytes;
+    return {data, data, release, at::kCPU};
+  }
+  void copy_data(void *to, const void *from, size_t bytes) const override { default_copy_data(to, from, bytes); }
+};
+
+}  // namespace
+
+c10::Allocator *device_allocator() {
+  static auto *allocator = new Allocator;
+  return allocator;
+}
+
+c10::Allocator *pinned_allocator() { return &PinnedAllocator::instance(); }
+
+bool is_pinned(const void *data) {
+  PinnedAllocator &pinned = PinnedAllocator::instance();
+  const char *byte = static_cast<const char *>(data);
+  std::lock_guard lock(pinned.mutex);
+  auto after = pinned.blocks.upper_bound(byte);
+  return after != pinned.blocks.begin() && byte < std::prev(after)->first + std::prev(after)->second;
+}
+
+DType core_dtype(at::ScalarType type) {
+  if (type == at::kFloat) return DTYPE_F32;
+  const auto *found = std::find(kScalarTypes.begin(), kScalarTypes.end(), type);
+  TORCH_CHECK_NOT_IMPLEMENTED(found != kScalarTypes.end(), "the tpu device does not support dtype ", type,
+                              "; cast the tensor to a wider dtype first");
+  return static_cast<DType>(found - kScalarTypes.begin());
+}
+
+at::ScalarType scalar_type(DType dtype) { return kScalarTypes[dtype]; }
+
+::Tensor core_tensor(const at::TensorBase &tensor) {
+  TORCH_CHECK(tensor.is_privateuseone(),
+              "Expected all tensors to be on the same device, but found at least two devices, ", kDevice, " and ",
+              tensor.device(), "! Move the other one with .to(\"tpu\")");
+  View view = {core_dtype(tensor.scalar_type()),
+               static_cast<int>(tensor.dim()),
+               tensor.sizes().data(),
+               tensor.strides().data(),
+               tensor.storage_offset(),
+               tensor.is_conj(),
+               tensor.is_neg()};
+  const c10::DataPtr &data = tensor.storage().data_ptr();
+  if (auto *storage = data.cast_context<::Storage>(delete_storage)) return {storage, view};
+  // A slice of a storage carries an address alone.
+  ::Storage *storage = storage_at(data.get());
+  auto skipped = static_cast<int64_t>(reinterpret_cast<uintptr_t>(data.get()) - storage_address(storage));
+  TORCH_CHECK(skipped % tensor.element_size() == 0, "a slice of a tpu storage must start at a whole element");
+  view.offset += skipped / tensor.element_size();
+  return {storage, view};
+}
+
+void resize_storage(const c10::Storage &storage, size_t bytes) {
+  TORCH_CHECK(storage.resizable(), "Trying to resize storage that is not resizable");
+  if (bytes == storage.nbytes()) return;
+  c10::DataPtr resized = device_allocator()->allocate(bytes);
+  Scope scope = current_scope();
+  if (size_t kept = std::min(bytes, storage.nbytes()))
+    check(storage_copy(&scope, static_cast<::Storage *>(resized.get_context()),
+                       static_cast<::Storage *>(storage.data_ptr().get_context()), static_cast<int64_t>(kept)));
+  storage.set_data_ptr_noswap(std::move(resized));
+  storage.set_nbytes(bytes);
+  end_op(scope);
+}
+
+at::Tensor wrap(::Storage *storage, const View &view) {
+  auto bytes = static_cast<size_t>(view_span(&view) * dtype_size(view.dtype));
+  c10::Storage owner(c10::Storage::use_byte_size_t(), bytes, data_ptr_for(storage, bytes), device_allocator(), true);
+  at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(std::move(owner), c10::DispatchKey::PrivateUse1,
+                                                               c10::scalarTypeToTypeMeta(kScalarTypes[view.dtype]));
+  auto rank = static_cast<size_t>(view.rank);
+  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(at::IntArrayRef(view.sizes, rank),
+                                                      at::IntArrayRef(view.strides, rank));
+  return tensor;
+}
+
+REGISTER_ALLOCATOR(c10::DeviceType::PrivateUse1, device_allocator())
+
+}  // namespace systolic

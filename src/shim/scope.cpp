@@ -1,0 +1,103 @@
+// scope.cpp: the settings in force on a thread, and how each op ends.
+#include <c10/util/ThreadLocalDebugInfo.h>
+#include <torch/csrc/autograd/engine.h>
+
+#include <thread>
+
+#include "shim/shim.h"
+
+namespace systolic {
+
+Defaults defaults;
+
+namespace {
+
+constexpr std::string_view kKindName = "systolic";
+const c10::DebugInfoKind kKind(&kKindName);
+
+// PyTorch hands its debug info, unlike a plain thread-local, to the threads that work for this one.
+struct OverrideStack : c10::DebugInfoBase {
+  std::thread::id owner = std::this_thread::get_id();
+  std::vector<Overrides> outer;
+  Overrides current;
+  bool is_permanent = false;
+};
+
+OverrideStack *find_stack() { return static_cast<OverrideStack *>(c10::ThreadLocalDebugInfo::get(kKind)); }
+
+OverrideStack *push_stack(const Overrides &inherited) {
+  auto stack = std::make_shared<OverrideStack>();
+  stack->current = inherited;
+  c10::ThreadLocalDebugInfo::_push(kKind, stack);
+  return stack.get();
+}
+
+// The profiler keeps its state in the same list and can only pop the newest entry. With ours at the bottom, a profile
+// and a `with` block of ours may begin and end in any order on the thread that imported torch.
+const bool kHasPermanentStack = push_stack({})->is_permanent = true;
+
+}  // namespace
+
+Overrides current_overrides() {
+  const OverrideStack *stack = find_stack();
+  return stack ? stack->current : Overrides{};
+}
+
+void enter_overrides(const Overrides &overrides) {
+  OverrideStack *stack = find_stack();
+  if (!stack || stack->owner != std::this_thread::get_id()) stack = push_stack(current_overrides());
+  stack->outer.push_back(std::exchange(stack->current, overrides));
+}
+
+void leave_overrides() {
+  OverrideStack *stack = find_stack();
+  TORCH_CHECK(stack && stack->owner == std::this_thread::get_id() && !stack->outer.empty(),
+              "a torch.tpu context manager must be left on the thread that entered it");
+  stack->current = stack->outer.back();
+  stack->outer.pop_back();
+  if (!stack->outer.empty() || stack->is_permanent) return;
+  try {
+    c10::ThreadLocalDebugInfo::_pop(kKind);
+  } catch (const c10::Error &) {
+    stack->is_permanent = true;  // a profile that began inside the block lies on top of it
+  }
+}
+
+Scope peek_scope() {
+  Overrides overrides = current_overrides();
+  return {overrides.mode.value_or(defaults.mode), overrides.precision.value_or(defaults.precision),
+          overrides.options.value_or(defaults.options), overrides.recorder};
+}
+
+Scope current_scope() {
+  if (!graph_is_started()) start_runtime();
+  return peek_scope();
+}
+
+void check(Error *error) {
+  std::unique_ptr<Error, void (*)(Error *)> owned(error, error_destroy);
+  if (Event *events = events_take()) deliver_events(events);
+  if (!error) return;
+  switch (error->kind) {
+    case ERR_RUNTIME: C10_THROW_ERROR(Error, error->message);
+    case ERR_VALUE: C10_THROW_ERROR(ValueError, error->message);
+    case ERR_TYPE: C10_THROW_ERROR(TypeError, error->message);
+    case ERR_INDEX: C10_THROW_ERROR(IndexError, error->message);
+    case ERR_NOT_IMPLEMENTED: C10_THROW_ERROR(NotImplementedError, error->message);
+    case ERR_LINALG: C10_THROW_ERROR(LinAlgError, error->message);
+    case ERR_OUT_OF_MEMORY: C10_THROW_ERROR(OutOfMemoryError, error->message);
+    case ERR_INTERRUPTED: rethrow_interruption();
+    case ERR_INTERNAL:
+      C10_THROW_ERROR(Error, c10::str(error->message, " (this is a bug in Systolic; please report it)"));
+  }
+}
+
+void end_op(const Scope &scope) {
+  static thread_local int followed_backward = -1;
+  int backward = scope.mode == MODE_FUSE && !scope.recorder ? torch::autograd::get_current_graph_task_id() : -1;
+  if (backward >= 0 && std::exchange(followed_backward, backward) != backward)
+    torch::autograd::Engine::get_default_engine().queue_callback([scope] { check(graph_flush(&scope, CUT_BACKWARD)); });
+  check(graph_end_op(&scope));
+}
+
+}  // namespace systolic

@@ -1,0 +1,81 @@
+// shim.h: what the files of the shim share. The shim translates between PyTorch and the core, and holds no semantics.
+#pragma once
+
+#include <ATen/core/Generator.h>
+#include <ATen/core/Tensor.h>
+
+#include <atomic>
+#include <functional>
+#include <optional>
+
+extern "C" {
+#include "graph/events.h"
+#include "graph/graph.h"
+#include "graph/recorder.h"
+}
+
+namespace systolic {
+
+inline const c10::Device kDevice(c10::DeviceType::PrivateUse1, 0);
+
+// module.cpp: the calls into Python, none of which is on the path of an op whose program exists.
+
+void start_runtime();
+void deliver_events(Event *first);
+[[noreturn]] void rethrow_interruption();
+
+// scope.cpp
+
+// The settings that a `with` block overrides. They follow the thread's work onto autograd's threads.
+struct Overrides {
+  std::optional<EagerMode> mode;
+  std::optional<Precision> precision;
+  std::optional<bool> allows_fallback;
+  std::optional<const CompileOptions *> options;
+  Recorder *recorder = nullptr;
+};
+struct Defaults {
+  std::atomic<EagerMode> mode{MODE_STRICT};
+  std::atomic<Precision> precision{PRECISION_DEFAULT};
+  std::atomic<const CompileOptions *> options{nullptr};
+};
+extern Defaults defaults;
+Overrides current_overrides();
+void enter_overrides(const Overrides &overrides);
+void leave_overrides();
+Scope peek_scope();
+// Also starts the runtime.
+Scope current_scope();
+
+// Throws the error, if there is one, as the exception that its kind names.
+void check(Error *error);
+void end_op(const Scope &scope);
+
+// memory.cpp
+
+c10::Allocator *device_allocator();
+c10::Allocator *pinned_allocator();
+bool is_pinned(const void *data);
+DType core_dtype(at::ScalarType type);
+at::ScalarType scalar_type(DType dtype);
+::Tensor core_tensor(const at::TensorBase &tensor);
+void resize_storage(const c10::Storage &storage, size_t bytes);
+// Takes the storage.
+at::Tensor wrap(::Storage *storage, const View &view);
+
+// device.cpp
+
+const at::Generator &default_generator();
+uint64_t next_random_key(const at::Generator &generator);
+
+// tensors.cpp
+
+void upload(const at::Tensor &to, const at::Tensor &from, int64_t padded_dims);
+
+// registry.cpp
+
+void register_table();
+extern std::atomic<int64_t> fallback_count;
+std::vector<std::pair<std::string, int64_t>> row_call_counts();
+
+}  // namespace systolic

@@ -1,0 +1,204 @@
+// tensors.cpp: the few ops that make tensors exist, change their metadata, or cross to and from the host.
+#include <ATen/Context.h>
+#include <ATen/EmptyTensor.h>
+#include <ATen/MemoryOverlap.h>
+#include <ATen/SDPBackend.h>
+#include <ATen/native/Resize.h>
+#include <ATen/native/transformers/attention.h>
+#include <ATen/ops/_local_scalar_dense_native.h>
+#include <ATen/ops/_reshape_alias_native.h>
+#include <ATen/ops/as_strided_native.h>
+#include <ATen/ops/is_set_to_native.h>
+#include <ATen/ops/set_native.h>
+#include <ATen/ops/unfold_native.h>
+#include <ATen/ops/view_as_complex_native.h>
+#include <ATen/ops/view_as_real_native.h>
+#include <ATen/ops/view_native.h>
+#include <torch/library.h>
+
+#include "shim/shim.h"
+
+extern "C" {
+#include "ops/attention.h"
+}
+
+namespace systolic {
+namespace {
+
+using Dtype = std::optional<at::ScalarType>;
+using Format = std::optional<at::MemoryFormat>;
+
+// Tells the storage its likely shape, which keeps a later partial write from flattening it.
+at::Tensor shaped(at::Tensor tensor) {
+  ::Tensor made = core_tensor(tensor);
+  storage_suggest_shape(made.storage, &made.view);
+  return tensor;
+}
+
+void check_options(std::optional<at::Layout> layout, std::optional<at::Device> device, std::optional<bool> pinned) {
+  TORCH_CHECK_NOT_IMPLEMENTED(layout.value_or(at::kStrided) == at::kStrided, "the tpu device holds only dense tensors");
+  TORCH_CHECK(!pinned.value_or(false), "Only dense CPU tensors can be pinned");
+  if (device) c10::impl::getDeviceGuardImpl(kDevice.type())->setDevice(*device);
+}
+
+at::Tensor empty(at::IntArrayRef sizes, Dtype dtype, std::optional<at::Layout> layout, std::optional<at::Device> device,
+                 std::optional<bool> pinned, Format format) {
+  check_options(layout, device, pinned);
+  return shaped(at::detail::empty_generic(sizes, device_allocator(), c10::DispatchKeySet(c10::DispatchKey::PrivateUse1),
+                                          c10::dtype_or_default(dtype), format));
+}
+
+at::Tensor empty_strided(at::IntArrayRef sizes, at::IntArrayRef strides, Dtype dtype, std::optional<at::Layout> layout,
+                         std::optional<at::Device> device, std::optional<bool> pinned) {
+  check_options(layout, device, pinned);
+  return shaped(at::detail::empty_strided_generic(sizes, strides, device_allocator(),
+                                                  c10::DispatchKeySet(c10::DispatchKey::PrivateUse1),
+                                                  c10::dtype_or_default(dtype)));
+}
+
+// Sets the sizes, with row-major strides if none are given, and grows the storage to hold them.
+void set_geometry(const at::Tensor &self, at::IntArrayRef sizes, at::IntArrayRef strides) {
+  at::detail::check_size_nonnegative(sizes);
+  auto offset = static_cast<size_t>(self.storage_offset());
+  size_t bytes = strides.empty() ? at::detail::computeStorageNbytesContiguous(sizes, self.itemsize(), offset)
+                                 : at::detail::computeStorageNbytes(sizes, strides, self.itemsize(), offset);
+  if (c10::multiply_integers(sizes) && bytes > self.storage().nbytes()) resize_storage(self.storage(), bytes);
+  if (strides.empty())
+    self.unsafeGetTensorImpl()->set_sizes_contiguous(sizes);
+  else
+    self.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides);
+  shaped(self);
+}
+
+const at::Tensor &resize_(const at::Tensor &self, at::IntArrayRef sizes, Format format) {
+  TORCH_CHECK(format != at::MemoryFormat::Preserve, "Unsupported memory format Preserve");
+  if (self.sizes() != sizes) set_geometry(self, sizes, {});
+  if (format) self.unsafeGetTensorImpl()->empty_tensor_restride(*format);
+  return self;
+}
+
+at::Tensor &set_storage(at::Tensor &self, at::Storage source, int64_t offset, at::IntArrayRef sizes,
+                        at::IntArrayRef strides) {
+  at::native::checkSetStorage(self, std::move(source), offset, sizes, strides);
+  self.unsafeGetTensorImpl()->set_storage_offset(offset);
+  set_geometry(self, sizes, strides);
+  return self;
+}
+
+at::Tensor &set_empty(at::Tensor &self) {
+  return set_storage(self, at::Storage(at::Storage::use_byte_size_t(), 0, device_allocator(), true), 0, {0}, {});
+}
+
+at::Tensor download(const at::Tensor &from, at::Tensor to, bool is_scalar) {
+  Scope scope = current_scope();
+  ::Tensor source = core_tensor(from);
+  check(graph_download(&scope, &source, to.mutable_data_ptr(), is_scalar));
+  return to;
+}
+
+at::Tensor host_like(const at::Tensor &tensor) { return at::detail::empty_cpu(tensor.sizes(), tensor.scalar_type()); }
+
+at::Scalar local_scalar(const at::Tensor &self) {
+  TORCH_CHECK(self.numel() > 0, "_local_scalar_dense: Empty tensor not supported");
+  return at::native::_local_scalar_dense_cpu(download(self, host_like(self), true));
+}
+
+at::Tensor &copy_(at::Tensor &self, const at::Tensor &source, bool /*non_blocking*/) {
+  TORCH_CHECK(!self._is_zerotensor(), "ZeroTensors are immutable. Please materialize the tensor using `.clone()`");
+  if (source._is_zerotensor()) return self.zero_();
+  if (self.is_same(source)) return self;
+  at::assert_no_internal_overlap(self);
+  bool same_sizes = self.sizes() == source.sizes();
+  if (!source.is_privateuseone()) {
+    // What is trained keeps its size.
+    upload(self, source, source.requires_grad() && !at::GradMode::is_enabled() ? PAD_NEVER : PAD_IF_VARYING);
+  } else if (self.is_privateuseone()) {
+    at::assert_no_partial_overlap(self, source);
+    at::Tensor expanded = same_sizes ? source : source.expand(self.sizes());
+    Scope scope = current_scope();
+    ::Tensor to = core_tensor(self), from = core_tensor(expanded);
+    check(graph_assign(&scope, &to, &from));
+    end_op(scope);
+  } else if (self.is_cpu() && same_sizes && self.is_contiguous() && self.dtype() == source.dtype() && !self.is_conj() &&
+             !self.is_neg()) {
+    download(source, self, false);
+  } else {
+    self.copy_(download(source, host_like(source), false));
+  }
+  return self;
+}
+
+at::Tensor copy_from(const at::Tensor &source, const at::Tensor &to, bool non_blocking) {
+  at::Tensor self = to;
+  return copy_(self, source, non_blocking);
+}
+
+at::Tensor copy_from_and_resize(const at::Tensor &source, const at::Tensor &to) {
+  return copy_from(source, to.resize_(source.sizes()), false);
+}
+
+// Without this, Module.to would replace each parameter, which unties weights and orphans the optimizer.
+bool can_share_data(const at::Tensor &self, const at::Tensor &from) {
+  auto is_plain = [](const at::Tensor &t) {
+    return (t.is_cpu() || t.is_privateuseone()) && t.layout() == at::kStrided && !t.is_quantized() && !t.is_nested();
+  };
+  return (is_plain(self) && is_plain(from)) ||
+         self.unsafeGetTensorImpl()->has_compatible_shallow_copy_type(from.key_set());
+}
+
+int64_t choose_attention(const at::Tensor &query, const at::Tensor &key, const at::Tensor &value,
+                         const std::optional<at::Tensor> &, double, bool, std::optional<double>, bool groups_heads) {
+  auto view_of = [](const at::Tensor &t) {
+    return View{core_dtype(t.scalar_type()), static_cast<int>(t.dim()), t.sizes().data()};
+  };
+  auto has_plain_sizes = [](const at::Tensor &t) {
+    return !t.is_nested() && !t.unsafeGetTensorImpl()->has_symbolic_sizes_strides();
+  };
+  const at::Context &context = at::globalContext();
+  bool is_fused = (context.userEnabledOverrideableSDP() || !context.userEnabledMathSDP()) && has_plain_sizes(query) &&
+                  has_plain_sizes(key) && has_plain_sizes(value) &&
+                  attention_accepts(view_of(query), view_of(key), view_of(value), groups_heads);
+  return static_cast<int64_t>(is_fused ? at::SDPBackend::overrideable : at::SDPBackend::math);
+}
+
+}  // namespace
+
+void upload(const at::Tensor &to, const at::Tensor &from, int64_t padded_dims) {
+  Scope scope = current_scope();
+  ::Tensor target = core_tensor(to);
+  bool is_ready = from.is_cpu() && from.sizes() == to.sizes() && from.dtype() == to.dtype() && from.is_contiguous() &&
+                  !from.is_conj() && !from.is_neg();
+  at::Tensor data = is_ready ? from : host_like(to).copy_(from);
+  check(graph_upload(&scope, &target, data.const_data_ptr(), padded_dims));
+  end_op(scope);
+}
+
+TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
+  m.impl("empty.memory_format", empty);
+  m.impl("empty_strided", empty_strided);
+  m.impl("resize_", resize_);
+  m.impl("set_", set_empty);
+  m.impl("set_.source_Storage", static_cast<at::Tensor &(*)(at::Tensor &, at::Storage)>(at::native::set_));
+  m.impl("set_.source_Storage_storage_offset", set_storage);
+  m.impl("set_.source_Tensor", at::native::set_tensor_);
+  m.impl("is_set_to", at::native::is_set_to);
+  m.impl("as_strided", at::native::as_strided_tensorimpl);
+  m.impl("view", at::native::view);
+  m.impl("_reshape_alias", at::native::_reshape_alias);
+  m.impl("unfold", at::native::unfold);
+  m.impl("view_as_real", at::native::view_as_real);
+  m.impl("view_as_complex", at::native::view_as_complex);
+  m.impl("copy_", copy_);
+  m.impl("_copy_from", copy_from);
+  m.impl("_copy_from_and_resize", copy_from_and_resize);
+  m.impl("_local_scalar_dense", local_scalar);
+  m.impl("_has_compatible_shallow_copy_type", can_share_data);
+  m.impl("_fused_sdp_choice", choose_attention);
+  m.impl("record_stream", [](at::Tensor &, at::Stream) {});
+}
+
+}  // namespace systolic
+
+namespace at::native {
+REGISTER_PRIVATEUSE1_DISPATCH(_fused_sdp_choice_stub, &systolic::choose_attention)
+}

@@ -1,0 +1,99 @@
+// apply.c: runs a chain forwards to read a view, and backwards to write one.
+#include "hlo/v.h"
+#include "view/chain.h"
+
+// Regroups the bytes along the last dimension of x.
+static Val regroup_bytes(Builder *b, Val x, DType dtype) {
+  int last = val_rank(x) - 1;
+  x = v_unpad(b, x, DIM_BIT(last));
+  if (dtype_is_complex(val_dtype(x)))
+    x = v_merge(b, v_stack(b, VALS(v_real(b, x), v_imag(b, x)), last + 1), last, last + 1);
+  if (val_dtype(x) == DTYPE_BOOL) x = v_cast(b, x, DTYPE_U8);
+
+  DType part = dtype == DTYPE_BOOL ? DTYPE_U8 : dtype_real(dtype);
+  int64_t ratio = dtype_size(part) / dtype_size(val_dtype(x));
+  if (ratio > 1) x = v_split(b, x, last, SHAPE(size_const(b, val_extent(b, x, last) / ratio), size_const(b, ratio)));
+  x = v_bitcast(b, x, part);
+  x = v_merge(b, x, last, val_rank(x) - 1);
+  if (!dtype_is_complex(dtype)) return v_cast(b, x, dtype);
+  x = v_split(b, x, last, SHAPE(size_const(b, val_extent(b, x, last) / 2), size_const(b, 2)));
+  return v_complex(b, v_pick(b, x, last + 1, 0), v_pick(b, x, last + 1, 1));
+}
+
+static Val reinterpret(Builder *b, Val x, DType dtype) {
+  int from_size = dtype_size(val_dtype(x)), to_size = dtype_size(dtype);
+  if (to_size <= from_size) x = v_unsqueeze(b, x, val_rank(x));
+  if (builder_failed(b)) return x;
+  x = regroup_bytes(b, x, dtype);
+  return to_size >= from_size && val_rank(x) ? v_squeeze(b, x, DIM_BIT(val_rank(x) - 1)) : x;
+}
+
+static Shape shape_from(Builder *b, int rank, const Size *sizes) {
+  Shape shape = {0};
+  for (int d = 0; d < rank; d++) shape = shape_append(b, shape, sizes[d]);
+  return shape;
+}
+
+static Val gather_indices(Builder *b, const Step *step, const Size *sizes, Val flat) {
+  Shape shape = shape_from(b, step->rank, sizes);
+  const Size *strides = sizes + step->rank;
+  DType dtype = index_dtype(b, val_size(b, flat, 0));
+  Val index = v_size(b, strides[step->rank], dtype);
+  for (int d = 0; d < step->rank; d++)
+    index = v_add(b, index, v_mul(b, v_iota(b, dtype, shape, d), v_size(b, strides[d], dtype)));
+  return index;
+}
+
+static Val apply(Builder *b, const Step *step, const Size *sizes, Val x) {
+  switch (step->kind) {
+    case STEP_ZEROS: return v_full(b, step->dtype, shape_from(b, step->rank, sizes), 0);
+    case STEP_RESHAPE: return v_reshape(b, x, shape_from(b, step->rank, sizes));
+    case STEP_PERMUTE: return v_permute(b, x, step->order);
+    case STEP_SLICE: return v_slice_every(b, x, step->axis, sizes[0], sizes[1], step->stride);
+    case STEP_EXTEND: return v_pad(b, x, step->axis, size_const(b, 0), sizes[0], v_like(b, x, 0));
+    case STEP_REINTERPRET: return reinterpret(b, x, step->dtype);
+    case STEP_GATHER: return v_take(b, x, 0, gather_indices(b, step, sizes, x));
+    case STEP_BROADCAST: return v_expand_loosely(b, x, shape_from(b, step->rank, sizes));
+    case STEP_CONJUGATE: return v_conj(b, x);
+    case STEP_NEGATE: return v_neg(b, x);
+  }
+  return x;
+}
+
+// The step's input, changed so that the step would give update.
+static Val undo(Builder *b, const Step *step, const Size *sizes, Val input, Val update) {
+  int64_t inverse[MAX_RANK] = {0};
+  switch (step->kind) {
+    case STEP_ZEROS: return update;
+    case STEP_RESHAPE: return v_reshape(b, update, val_shape(input));
+    case STEP_PERMUTE:
+      for (int d = 0; d < step->rank; d++) inverse[step->order[d]] = d;
+      return v_permute(b, update, inverse);
+    case STEP_SLICE: return v_update_every(b, input, step->axis, sizes[0], update, step->stride);
+    case STEP_EXTEND: return v_slice(b, update, step->axis, size_const(b, 0), val_size(b, input, step->axis));
+    case STEP_REINTERPRET: return reinterpret(b, update, val_dtype(input));
+    case STEP_GATHER:
+      return v_scatter(b, input, DIM_BIT(0), VALS(gather_indices(b, step, sizes, input)), update, COMBINE_ASSIGN);
+    case STEP_BROADCAST:
+      for (int d = 0; d < step->rank; d++)
+        if (size_is(b, val_size(b, input, d), 1)) update = v_narrow(b, update, d, 0, 1);
+      return update;
+    default: return apply(b, step, sizes, update);
+  }
+}
+
+Val chain_read(Builder *b, const Chain *chain, const Size *sizes, Val base) {
+  for (const Step *step = chain->steps; step < chain->steps + chain->step_count; step++)
+    base = apply(b, step, sizes + step->first_slot, base);
+  return base;
+}
+
+Val chain_write(Builder *b, const Chain *chain, const Size *sizes, Val base, Val update) {
+  Val *inputs = SCRATCH(b, Val, chain->step_count + 1);
+  inputs[0] = base;
+  for (int i = 0; i + 1 < chain->step_count; i++)
+    inputs[i + 1] = apply(b, &chain->steps[i], sizes + chain->steps[i].first_slot, inputs[i]);
+  for (int i = chain->step_count - 1; i >= 0; i--)
+    update = undo(b, &chain->steps[i], sizes + chain->steps[i].first_slot, inputs[i], update);
+  return update;
+}
