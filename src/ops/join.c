@@ -35,6 +35,6 @@ static Val lower_cat(Builder *b, Args *args) {
 }
 
 const OpDef join_ops[] = {
-    {"cat", lower_cat, .flags = CASTS_OUT},
+    {"cat", lower_cat, .flags = CASTS_OUT | DISJOINT},
     {0},
 };

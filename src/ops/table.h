@@ -26,6 +26,8 @@ typedef enum {
   DTYPE_FROM_OUT = 1 << 6,
   // Scalar arguments that are integers arrive as int arguments, so that arg_size can read them.
   SCALARS_ARE_SIZES = 1 << 7,
+  // PyTorch refuses to write the result over any other argument.
+  DISJOINT = 1 << 8,
 } OpFlag;
 
 typedef struct {

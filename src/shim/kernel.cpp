@@ -191,8 +191,12 @@ void Kernel::call(const Scope &scope, at::ArrayRef<c10::IValue> arguments, int i
     builder.numbers.push_back(
         {DTYPE_U64, static_cast<int64_t>(next_random_key(has_own ? *builder.generator : default_generator()))});
   }
-  for (size_t i = 0; op_is_pointwise(op_) && i < targets_.size(); i++)
-    for (const at::Tensor *source : builder.sources) at::assert_no_partial_overlap(target(i), *source);
+  for (size_t i = 0; i < targets_.size(); i++) {
+    for (const at::Tensor *source : builder.sources) {
+      if (op_is_pointwise(op_)) at::assert_no_partial_overlap(target(i), *source);
+      if ((op_->flags & DISJOINT) && source != &target(i)) at::assert_no_overlap(target(i), *source);
+    }
+  }
 
   Call call = {op_,
                args,
