@@ -3,15 +3,32 @@
 
 #include "hlo/v.h"
 
-const char *precision_attribute(Builder *b, DType dtype) {
+static Precision precision_for(Builder *b, DType dtype) {
+  // The setting is about f32. Narrow floats are exact in one pass, but for f16, which would lose three bits. Nobody
+  // asks for f64 to be fast.
+  if (dtype_real(dtype) == DTYPE_F32) return builder_precision(b);
+  return dtype == DTYPE_BF16 || dtype_in(dtype, FLOAT8S) ? PRECISION_DEFAULT : PRECISION_HIGHEST;
+}
+
+static const char *precision_text(Builder *b, Precision precision) {
   static const char *const names[] = {"DEFAULT", "HIGH", "HIGHEST"};
-  // The setting is about f32. Narrow floats are exact in one pass, and nobody asks for f64 to be fast.
-  Precision precision = dtype_in(dtype, HALVES | FLOAT8S) ? PRECISION_DEFAULT : PRECISION_HIGHEST;
-  if (dtype_real(dtype) == DTYPE_F32) precision = builder_precision(b);
-  // One bf16 pass would drop three bits of an f16.
-  if (dtype == DTYPE_F16) precision = PRECISION_HIGHEST;
   return builder_format(b, "precision_config = [#stablehlo<precision %s>, #stablehlo<precision %s>]", names[precision],
                         names[precision]);
+}
+
+const char *precision_attribute(Builder *b, DType dtype) { return precision_text(b, precision_for(b, dtype)); }
+
+// One pass sees an operand as a bf16, three as the sum of two, and six see all of it. Three passes also leave out the
+// product of the two small parts, which is no larger than this rounding.
+Val v_round_for_products(Builder *b, Val x) {
+  if (!builder_target(b)->emulates_precision || dtype_real(val_dtype(x)) != DTYPE_F32) return x;
+  Precision precision = builder_precision(b);
+  if (precision == PRECISION_HIGHEST) return x;
+  if (dtype_is_complex(val_dtype(x)))
+    return v_complex(b, v_round_for_products(b, v_real(b, x)), v_round_for_products(b, v_imag(b, x)));
+  const char *format =
+      builder_format(b, "exponent_bits = 8 : i32, mantissa_bits = %d : i32", precision == PRECISION_HIGH ? 15 : 7);
+  return builder_emit(b, "stablehlo.reduce_precision", DTYPE_F32, val_shape(x), VALS(x), format);
 }
 
 // Pairs of dimensions, one of each operand.
@@ -58,7 +75,7 @@ static Val multiply_and_sum(Builder *b, Val x, Val y, const Pairs *batch, const 
 }
 
 // The result's dimensions are the batch ones, then the free ones of x, then those of y.
-static Val contract(Builder *b, Val x, Val y, const Pairs *batch, const Pairs *summed) {
+static Val contract(Builder *b, Val x, Val y, const Pairs *batch, const Pairs *summed, bool precisely) {
   DType dtype = dtype_promote(val_dtype(x), val_dtype(y));
   if (dtype == DTYPE_NONE) dtype = DTYPE_BF16;  // two kinds of float8, which it holds exactly
   x = v_cast(b, x, dtype);
@@ -69,6 +86,10 @@ static Val contract(Builder *b, Val x, Val y, const Pairs *batch, const Pairs *s
   if (dtype_is_integral(dtype) && (dtype_size(dtype) == 8 || dtype == DTYPE_BOOL))
     return multiply_and_sum(b, x, y, batch, summed);
 
+  if (!precisely) {
+    x = v_round_for_products(b, x);
+    y = v_round_for_products(b, y);
+  }
   // Both sides are masked, since zero times garbage may be NaN.
   x = v_mask(b, x, summed->x_set, v_like(b, x, 0));
   y = v_mask(b, y, summed->y_set, v_like(b, y, 0));
@@ -82,7 +103,7 @@ static Val contract(Builder *b, Val x, Val y, const Pairs *batch, const Pairs *s
       "lhs_contracting_dimensions = [%s], rhs_contracting_dimensions = [%s]>, %s",
       builder_join(b, batch->count, batch->x), builder_join(b, batch->count, batch->y),
       builder_join(b, summed->count, summed->x), builder_join(b, summed->count, summed->y),
-      precision_attribute(b, dtype));
+      precision_text(b, precisely ? PRECISION_HIGHEST : precision_for(b, dtype)));
   return builder_emit(b, "stablehlo.dot_general", dtype_compute(dtype), shape, VALS(x, y), attributes);
 }
 
@@ -116,14 +137,17 @@ Val v_einsum(Builder *b, const char *equation, Val x, Val y) {
 
   int64_t order[MAX_RANK] = {0};
   for (int d = 0; d < rank; d++) order[d] = find_letter(made, rank, wanted[d]);
-  return v_permute(b, contract(b, x, y, &batch, &summed), order);
+  return v_permute(b, contract(b, x, y, &batch, &summed, false), order);
 }
 
-Val v_matmul(Builder *b, Val x, Val y) {
+static Val multiply_matrices(Builder *b, Val x, Val y, bool precisely) {
   int rank = val_rank(x);
   REQUIRE_OR(ERR_INTERNAL, b, rank >= 2 && rank == val_rank(y), "a product of ranks %d and %d", rank, val_rank(y));
   Pairs batch = {0}, summed = {0};
   for (int d = 0; d < rank - 2; d++) add_pair(&batch, d, d);
   add_pair(&summed, rank - 1, rank - 2);
-  return contract(b, x, y, &batch, &summed);
+  return contract(b, x, y, &batch, &summed, precisely);
 }
+
+Val v_matmul(Builder *b, Val x, Val y) { return multiply_matrices(b, x, y, false); }
+Val v_matmul_precisely(Builder *b, Val x, Val y) { return multiply_matrices(b, x, y, true); }

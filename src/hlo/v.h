@@ -216,8 +216,12 @@ Vals v_for(Builder *b, Size count, Vals state, LoopStep body, const void *contex
 Val v_einsum(Builder *b, const char *equation, Val x, Val y);
 // The last two dimensions multiply; those before them are equal.
 Val v_matmul(Builder *b, Val x, Val y);
+// The same at the highest precision, whatever the user's setting.
+Val v_matmul_precisely(Builder *b, Val x, Val y);
 // The precision_config attribute, for other instructions that take one.
 const char *precision_attribute(Builder *b, DType dtype);
+// Such an instruction's operands pass through this, which rounds f32 as a TPU would if the target emulates precision.
+Val v_round_for_products(Builder *b, Val x);
 
 // Indexing (index.c).
 
