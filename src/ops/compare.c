@@ -1,5 +1,5 @@
 // compare.c: pointwise ops that compare or choose.
-#include "ops/args.h"
+#include "ops/formula.h"
 
 // where.self(Tensor condition, Tensor self, Tensor other) -> Tensor
 static Val lower_where(Builder *b, Args *args) {
@@ -19,12 +19,55 @@ static Val lower_masked_fill(Builder *b, Args *args) {
   return v_select(b, arg_tensor(args, 1), value, arg_tensor(args, 0));
 }
 
-// clamp(Tensor self, Scalar? min=None, Scalar? max=None) -> Tensor
-static Val lower_clamp(Builder *b, Args *args) {
-  REQUIRE(b, arg_given(args, 1) || arg_given(args, 2), "At least one of 'min' or 'max' must not be None");
+// The bounds are the arguments at low and high, where those are given.
+static Val clamp(Builder *b, Args *args, int low, int high) {
+  REQUIRE(b, arg_given(args, low) || arg_given(args, high), "At least one of 'min' or 'max' must not be None");
   Operands in = args_operands(args, 3);
-  Val raised = in.y ? v_max(b, in.x, in.y) : in.x;
-  return in.z ? v_min(b, raised, in.z) : raised;
+  Val raised = arg_given(args, low) ? v_max(b, in.x, arg_scalar(args, low, in.dtype)) : in.x;
+  return arg_given(args, high) ? v_min(b, raised, arg_scalar(args, high, in.dtype)) : raised;
+}
+
+// clamp(Tensor self, Scalar? min=None, Scalar? max=None) -> Tensor
+static Val lower_clamp(Builder *b, Args *args) { return clamp(b, args, 1, 2); }
+
+// clamp_max(Tensor self, Scalar max) -> Tensor
+static Val lower_clamp_max(Builder *b, Args *args) { return clamp(b, args, 2, 1); }
+
+static Val require_real(Builder *b, Val x) {
+  REQUIRE(b, !dtype_is_complex(val_dtype(x)), "not implemented for complex tensors.");
+  return x;
+}
+
+static Val maximum(Builder *b, Val x, Val y) { return v_max(b, require_real(b, x), y); }
+static Val minimum(Builder *b, Val x, Val y) { return v_min(b, require_real(b, x), y); }
+static Val unless_nan(Builder *b, Val x, Val otherwise) { return v_select(b, v_is_nan(b, x), otherwise, x); }
+static Val larger_number(Builder *b, Val x, Val y) { return maximum(b, unless_nan(b, x, y), unless_nan(b, y, x)); }
+static Val smaller_number(Builder *b, Val x, Val y) { return minimum(b, unless_nan(b, x, y), unless_nan(b, y, x)); }
+
+// heaviside(Tensor self, Tensor values) -> Tensor
+static Val lower_heaviside(Builder *b, Args *args) {
+  Val x = require_real(b, arg_tensor(args, 0)), at_zero = arg_tensor(args, 1);
+  if (!check_same_dtype(b, x, at_zero)) return val_poison();
+  return v_select(b, equals(b, x, 0), at_zero, v_cast(b, above(b, x, 0), val_dtype(x)));
+}
+
+static Val is_at_infinity(Builder *b, Val x, double infinity) {
+  if (dtype_is_integral(val_dtype(x))) return v_full(b, DTYPE_BOOL, val_shape(x), 0);
+  return equals(b, require_real(b, x), infinity);
+}
+
+static Val is_positive_infinity(Builder *b, Val x) { return is_at_infinity(b, x, INFINITY); }
+static Val is_negative_infinity(Builder *b, Val x) { return is_at_infinity(b, x, -INFINITY); }
+
+static Val has_infinity(Builder *b, Val x) {
+  Val in_real = is_positive_infinity(b, v_abs(b, v_real(b, x)));
+  return dtype_is_complex(val_dtype(x)) ? v_or(b, in_real, is_infinite(b, v_imag(b, x))) : in_real;
+}
+
+// equal(Tensor self, Tensor other) -> bool
+static Val lower_equal(Builder *b, Args *args) {
+  if (!shape_eq(b, arg_shape(args, 0), arg_shape(args, 1))) return v_int(b, DTYPE_BOOL, false);
+  return v_all(b, v_eq(b, arg_tensor(args, 0), arg_tensor(args, 1)));
 }
 
 const OpDef compare_ops[] = {
@@ -38,5 +81,16 @@ const OpDef compare_ops[] = {
     {"where.self", lower_where, .flags = POINTWISE},
     {"masked_fill.Scalar|Tensor", lower_masked_fill},
     {"clamp.default|Tensor", lower_clamp, BOOLS | REALS, POINTWISE | EXACT},
+    {"clamp_min.default|Tensor", lower_clamp, BOOLS | REALS, POINTWISE | EXACT},
+    {"clamp_max.default|Tensor", lower_clamp_max, BOOLS | REALS, POINTWISE | EXACT},
+    {"maximum", .flags = EXACT, .binary = maximum},
+    {"minimum", .flags = EXACT, .binary = minimum},
+    {"fmax", .flags = EXACT, .binary = larger_number},
+    {"fmin", .flags = EXACT, .binary = smaller_number},
+    {"heaviside", lower_heaviside, .flags = POINTWISE},
+    {"isinf", .unary = has_infinity},
+    {"isposinf", .unary = is_positive_infinity},
+    {"isneginf", .unary = is_negative_infinity},
+    {"equal", lower_equal},
     {0},
 };
