@@ -178,7 +178,9 @@ static Error *measure(const Scope *scope, const Call *call, int64_t *out) {
   measuring.is_measuring = true;
   Results results = {0};
   Error *error = graph_call(scope, &measuring, &results);
-  if (!error) {
+  if (!error && results.items->is_integer) {
+    *out = results.items->integer;
+  } else if (!error) {
     const Result *count = results.items;
     error = count->view->dtype == DTYPE_I64 && count->view->rank == 0
                 ? graph_download(scope, &(Tensor){count->storage, *count->view}, out, true)
