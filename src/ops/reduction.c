@@ -15,13 +15,53 @@ static Val finish(Builder *b, Args *args, int index, Val reduced, DimSet dims, D
 // The dtype argument comes last, after dim and keepdim if the overload has them.
 static DType requested_dtype(Args *args) { return arg_dtype(args, arg_given(args, 2) ? 3 : 1); }
 
-// sum.dim_IntList(Tensor self, int[1]? dim, bool keepdim=False, *, ScalarType? dtype=None) -> Tensor
-static Val lower_sum(Builder *b, Args *args) {
-  DType dtype = requested_dtype(args);
-  if (dtype == DTYPE_NONE) dtype = dtype_is_integral(arg_dtype(args, 0)) ? DTYPE_I64 : arg_dtype(args, 0);
-  Val x = v_widen(b, arg_as(args, 0, dtype));
+// Integers are summed and multiplied as int64 unless a dtype is requested.
+static DType total_dtype(Args *args) {
+  if (requested_dtype(args) != DTYPE_NONE) return requested_dtype(args);
+  return dtype_is_integral(arg_dtype(args, 0)) ? DTYPE_I64 : arg_dtype(args, 0);
+}
+
+static Val total(Builder *b, Args *args, Val x, Combine combine) {
+  DType dtype = total_dtype(args);
   DimSet dims = reduced_dims(args, 1, val_rank(x));
-  return finish(b, args, 1, v_sum(b, x, dims), dims, dtype);
+  return finish(b, args, 1, v_reduce(b, v_widen(b, v_cast(b, x, dtype)), dims, combine), dims, dtype);
+}
+
+// sum.dim_IntList(Tensor self, int[1]? dim, bool keepdim=False, *, ScalarType? dtype=None) -> Tensor
+static Val lower_sum(Builder *b, Args *args) { return total(b, args, arg_tensor(args, 0), COMBINE_SUM); }
+
+// nansum(Tensor self, int[1]? dim=None, bool keepdim=False, *, ScalarType? dtype=None) -> Tensor
+static Val lower_nansum(Builder *b, Args *args) {
+  Val x = arg_tensor(args, 0);
+  return total(b, args, v_keep(b, v_eq(b, x, x), x), COMBINE_SUM);
+}
+
+// prod.dim_int(Tensor self, int dim, bool keepdim=False, *, ScalarType? dtype=None) -> Tensor
+static Val lower_prod(Builder *b, Args *args) { return total(b, args, arg_tensor(args, 0), COMBINE_PRODUCT); }
+
+// trace(Tensor self) -> Tensor
+static Val lower_trace(Builder *b, Args *args) {
+  Val x = arg_tensor(args, 0);
+  REQUIRE(b, val_rank(x) == 2, "expected a matrix, but got tensor with dim %d", val_rank(x));
+  Val on_diagonal = v_eq(b, v_iota(b, DTYPE_I32, val_shape(x), 0), v_iota(b, DTYPE_I32, val_shape(x), 1));
+  return total(b, args, v_keep(b, on_diagonal, x), COMBINE_SUM);
+}
+
+// count_nonzero.dim_IntList(Tensor self, int[] dim) -> Tensor
+static Val lower_count_nonzero(Builder *b, Args *args) {
+  Val x = arg_as(args, 0, DTYPE_BOOL);
+  return v_sum(b, v_cast(b, x, DTYPE_I64), arg_dims(args, 1, val_rank(x)));
+}
+
+// logsumexp(Tensor self, int[1] dim, bool keepdim=False) -> Tensor
+static Val lower_logsumexp(Builder *b, Args *args) {
+  DType dtype = dtype_is_integral(arg_dtype(args, 0)) ? args_default_dtype(args) : arg_dtype(args, 0);
+  Val x = arg_as(args, 0, dtype_compute(dtype));
+  DimSet dims = arg_dims(args, 1, val_rank(x));
+  Val peak = v_max_keepdim(b, v_real(b, x), dims);
+  peak = v_keep(b, v_ne(b, v_abs(b, peak), v_like(b, peak, INFINITY)), peak);
+  Val sum = v_sum(b, v_exp(b, v_sub(b, x, peak)), dims);
+  return finish(b, args, 1, v_add(b, v_log(b, sum), v_squeeze(b, peak, dims)), dims, dtype);
 }
 
 // mean.dim(Tensor self, int[1]? dim, bool keepdim=False, *, ScalarType? dtype=None) -> Tensor
@@ -33,6 +73,28 @@ static Val lower_mean(Builder *b, Args *args) {
   DimSet dims = reduced_dims(args, 1, val_rank(x));
   return finish(b, args, 1, v_squeeze(b, v_mean_keepdim(b, x, dims), dims), dims, dtype);
 }
+
+// The variance or its root, and the mean if it is wanted.
+static Val spread(Builder *b, Args *args, bool takes_root, bool with_mean) {
+  DType dtype = arg_dtype(args, 0);
+  REQUIRE(b, dtype_in(dtype, INEXACT), "std and var only support floating point and complex dtypes");
+  Val x = v_widen(b, arg_tensor(args, 0));
+  DimSet dims = arg_dims(args, 1, val_rank(x));
+  Val mean = v_mean_keepdim(b, x, dims), deviation = v_sub(b, x, mean);
+  Val squares = v_sum(b, v_real(b, v_mul(b, deviation, v_conj(b, deviation))), dims);
+  Val count = v_size(b, shape_count(b, val_shape(x), dims), val_dtype(squares));
+  Val freedom = v_max(b, v_sub(b, count, arg_scalar_or(args, 2, val_dtype(squares), 1)), v_like(b, count, 0));
+  Val variance = v_div(b, squares, freedom);
+  Val result = finish(b, args, 2, takes_root ? v_sqrt(b, variance) : variance, dims, dtype_real(dtype));
+  return with_mean ? val_tuple(b, VALS(result, finish(b, args, 2, v_squeeze(b, mean, dims), dims, dtype))) : result;
+}
+
+// var.correction(Tensor self, int[1]? dim=None, *, Scalar? correction=None, bool keepdim=False) -> Tensor
+// The other three take the same arguments.
+static Val lower_var(Builder *b, Args *args) { return spread(b, args, false, false); }
+static Val lower_std(Builder *b, Args *args) { return spread(b, args, true, false); }
+static Val lower_var_mean(Builder *b, Args *args) { return spread(b, args, false, true); }
+static Val lower_std_mean(Builder *b, Args *args) { return spread(b, args, true, true); }
 
 static Val truth(Builder *b, Args *args, Combine combine) {
   Val x = arg_as(args, 0, DTYPE_BOOL);
@@ -67,6 +129,27 @@ static Val lower_amax(Builder *b, Args *args) { return bound(b, args, COMBINE_MA
 
 // amin(Tensor self, int[1] dim=[], bool keepdim=False) -> Tensor
 static Val lower_amin(Builder *b, Args *args) { return bound(b, args, COMBINE_MIN); }
+
+// aminmax(Tensor self, *, int? dim=None, bool keepdim=False) -> (Tensor min, Tensor max)
+static Val lower_aminmax(Builder *b, Args *args) {
+  return val_tuple(b, VALS(lower_amin(b, args), lower_amax(b, args)));
+}
+
+static Val bound_and_position(Builder *b, Args *args, bool largest) {
+  Val x = arg_tensor(args, 0);
+  REQUIRE(b, !dtype_is_complex(val_dtype(x)), "does not support complex input");
+  DimSet dims = arg_dims(args, 1, val_rank(x));
+  has_elements(b, args, x, dims);
+  Vals found = v_extreme(b, x, arg_dim(args, 1, val_rank(x)), largest);
+  return val_tuple(b, VALS(finish(b, args, 1, found.items[0], dims, val_dtype(x)),
+                           finish(b, args, 1, found.items[1], dims, DTYPE_I64)));
+}
+
+// max.dim(Tensor self, int dim, bool keepdim=False) -> (Tensor values, Tensor indices)
+static Val lower_max_dim(Builder *b, Args *args) { return bound_and_position(b, args, true); }
+
+// min.dim(Tensor self, int dim, bool keepdim=False) -> (Tensor values, Tensor indices)
+static Val lower_min_dim(Builder *b, Args *args) { return bound_and_position(b, args, false); }
 
 static Val position_of_bound(Builder *b, Args *args, bool largest) {
   Val x = arg_tensor(args, 0);
@@ -116,12 +199,26 @@ static Val lower_foreach_norm(Builder *b, Args *args) {
 const OpDef reduction_ops[] = {
     {"sum.default|dim_IntList", lower_sum, .flags = DTYPE_FROM_OUT},
     {"mean.default|dim", lower_mean, .flags = DTYPE_FROM_OUT},
+    {"nansum", lower_nansum, BOOLS | REALS, DTYPE_FROM_OUT},
+    {"prod.default|dim_int", lower_prod, .flags = DTYPE_FROM_OUT},
+    {"trace", lower_trace, NUMBERS},
+    {"count_nonzero.dim_IntList", lower_count_nonzero},
+    {"logsumexp", lower_logsumexp, .flags = CASTS_OUT},
+    {"var.correction", lower_var, .flags = CASTS_OUT},
+    {"std.correction", lower_std, .flags = CASTS_OUT},
+    {"var_mean.correction", lower_var_mean},
+    {"std_mean.correction", lower_std_mean},
     {"all.default|dim|dims", lower_all, .flags = CASTS_OUT},
     {"any.default|dim|dims", lower_any, .flags = CASTS_OUT},
     {"amax", lower_amax, BOOLS | REALS},
     {"amin", lower_amin, BOOLS | REALS},
     {"max", lower_amax, BOOLS | REALS},
     {"min", lower_amin, BOOLS | REALS},
+    {"aminmax", lower_aminmax, BOOLS | REALS},
+    {"_aminmax.default|dim", lower_aminmax, BOOLS | REALS},
+    {"_foreach_max", lower_amax, BOOLS | REALS},
+    {"max.dim", lower_max_dim},
+    {"min.dim", lower_min_dim},
     {"argmax", lower_argmax, REALS},
     {"argmin", lower_argmin, REALS},
     {"linalg_vector_norm", lower_vector_norm, INEXACT},
