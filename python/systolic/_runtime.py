@@ -1,13 +1,14 @@
 """Starts the runtime, at the first use of the device."""
 
 import atexit
+import contextlib
 import sys
 import threading
 from pathlib import Path
 
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from systolic import _C, _cache, _env, _platform
+from systolic import _C, _cache, _env, _explain, _platform
 
 _HOST_NOTICE = (
     'Systolic: device "tpu" is running on this machine\'s CPU, through XLA, because {reason}. '
@@ -45,19 +46,26 @@ def start() -> None:
             return
         if _deferred_error is not None:
             raise _deferred_error
-        from systolic import _explain
-
         _explain.read_environment()
         plugin = _platform.plugin_path(_choice)
-        _C.configure_cache(*_cache.settings())
+        cache = _cache.settings()
+        _C.configure_cache(*cache)
         _configure_checks()
         checks_indices = _env.flag("TORCH_TPU_ENABLE_DEBUG_CHECKS", True)
         emulates_precision = _choice.kind == "host" and _env.flag("TORCH_TPU_EMULATE_PRECISION", False)
-        _C.start(plugin, checks_indices, emulates_precision)
-        atexit.register(_C.shut_down)
+        _C.start(plugin, checks_indices, emulates_precision, _env.byte_count("TORCH_TPU_MEMORY_LIMIT", 0))
+        atexit.register(_shut_down, keeps_programs=cache.directory is not None)
         register_optimizer_step_post_hook(_after_optimizer_step)
         if _choice.kind == "host" and _C.runtime_info()[0] == "cpu":
             print(_HOST_NOTICE.format(reason=_choice.reason), file=sys.stderr)
+
+
+def _shut_down(*, keeps_programs: bool) -> None:
+    # What is still compiling is worth finishing for the next process, unless this one is dying or is told to hurry.
+    if keeps_programs and not hasattr(sys, "last_value"):
+        with contextlib.suppress(KeyboardInterrupt):
+            _C.settle()
+    _C.shut_down()
 
 
 def _configure_checks() -> None:

@@ -25,8 +25,8 @@ def upload_padded(tensor: torch.Tensor, dims: Iterable[int] | None = None) -> to
 
 def buffer_extents(tensor: torch.Tensor) -> tuple[int, ...] | None:
     """The shape, padding included, of the buffer behind the tensor's storage. None until it has been cut."""
-    extents = _C.buffer_extents(tensor)
-    return None if extents is None else tuple(extents)
+    layout = _C.buffer_layout(tensor)
+    return None if layout is None else tuple(layout[0])
 
 
 def forget_programs() -> None:

@@ -1,9 +1,13 @@
 #include "graph/cut.h"
 
+#include "base/map.h"
 #include "graph/events.h"
 #include "graph/programs.h"
 #include "graph/queue.h"
 #include "graph/state.h"
+#include "pjrt/check.h"
+
+enum { QUICK_START_OPS = 128, QUICK_START_OPS_PER_PROGRAM = 12 };
 
 // Scratch, under the lock.
 static NodeVector nodes;
@@ -11,10 +15,10 @@ static ValueVector outputs;
 static Subgraph subgraph;
 
 // A result is an output if anything outside the cut still refers to it.
-static void choose_outputs(void) {
+static void choose_outputs(const NodeVector *cut) {
   outputs.count = 0;
-  for (int n = 0; n < nodes.count; n++) {
-    const Node *node = nodes.items[n];
+  for (int n = 0; n < cut->count; n++) {
+    const Node *node = cut->items[n];
     for (int i = 0; i < node->plan->result_count; i++) {
       Value *result = node->results[i];
       if (!result || result->references == result->uses) continue;
@@ -30,32 +34,59 @@ static Failure *failure_among_inputs(void) {
   return NULL;
 }
 
-static void launch(const Scope *scope, CutReason reason) {
+// Whether compiling each distinct op would be much quicker than compiling them all together.
+static bool is_worth_bypassing(const Subgraph *whole) {
+  if (whole->plans.count < QUICK_START_OPS) return false;
+  Map distinct = {0};
+  for (int i = 0; i < whole->plans.count; i++) {
+    Fingerprint key = {0};
+    hash_word(&key, (uintptr_t)whole->plans.items[i]);
+    map_put(&distinct, key, whole->plans.items[i]);
+  }
+  bool is_worth_it = distinct.count * QUICK_START_OPS_PER_PROGRAM <= (size_t)whole->plans.count;
+  map_destroy(&distinct, NULL);
+  return is_worth_it;
+}
+
+// Returns false, having launched nothing, if the nodes should run one by one instead.
+static bool launch(const NodeVector *cut, const Request *request) {
+  subgraph_fill(&subgraph, 0, NULL, cut);
+  choose_outputs(cut);
+  subgraph_seal(&subgraph, true);
+
   Instance instance = {0};
   Failure *failure = failure_among_inputs();
-  Error *error = failure ? NULL : programs_find(&subgraph, scope->options, reason, &instance);
+  Error *error = failure ? NULL : programs_find(&subgraph, request, &instance);
   if (failure || error) {
     queue_add_failure(failure ? failure : failure_create(error), outputs.count, outputs.items);
-    return;
+    return true;
+  }
+  Program *program = instance.program;
+  if (program->is_bypassable && executable_state(program->executable) == EXECUTABLE_COMPILING) {
+    if (request->can_bypass) return false;
+    executable_expedite(program->executable);
   }
   for (int i = 0; i < outputs.count; i++) {
     outputs.items[i]->form = instance_output_form(&instance, i);
-    outputs.items[i]->birthplace = instance.program->birthplace;
+    outputs.items[i]->birthplace = program->birthplace;
   }
   queue_add(&instance, &subgraph, outputs.items);
   if (events_are_verbose())
-    events_add((Event){EVENT_CUT, cut_reason_name(reason), nodes.count, instance.program->number,
+    events_add((Event){EVENT_CUT, cut_reason_name(request->reason), cut->count, program->number,
                        subgraph_summarize(&subgraph)});
+  return true;
 }
 
 static void cut_nodes(const Scope *scope, CutReason reason) {
   if (!nodes.count) return;
-  subgraph_fill(&subgraph, 0, NULL, &nodes);
-  choose_outputs();
-  subgraph_seal(&subgraph, true);
-  launch(scope, reason);
+  bool can_bypass =
+      scope->mode == MODE_FUSE && !scope->is_deterministic && reason != CUT_RECORDING && !check_is_enabled();
+  bool is_launched = launch(&nodes, &(Request){scope->options, reason, can_bypass ? is_worth_bypassing : NULL});
   // Oldest first, so that no node is freed as dead before its own turn.
-  for (int n = 0; n < nodes.count; n++) node_retire(nodes.items[n]);
+  for (int n = 0; n < nodes.count; n++) {
+    if (!is_launched) launch(&(NodeVector){nodes.items + n, 1}, &(Request){scope->options, CUT_QUICK_START});
+    node_retire(nodes.items[n]);
+  }
   nodes.count = 0;
 }
 

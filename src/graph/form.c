@@ -13,6 +13,7 @@ Form *form_create(DType dtype, int rank, int factor_count, const Factor *factors
   for (int i = 0; i < factor_count; i++) {
     Factor factor = form->factors[i] = factors[i];
     form->is_padded |= factor.is_padded;
+    form->is_permuted |= i > 0 && factor.dim < factors[i - 1].dim;
     form->bytes *= factor.extent;
     hash_ints(&form->pattern, (int64_t[]){factor.dim, factor.is_padded ? -1 : factor.size}, 2);
   }
@@ -23,12 +24,13 @@ Form *form_create(DType dtype, int rank, int factor_count, const Factor *factors
   return form;
 }
 
-Form *form_of_view(const View *view, DimSet padded) {
+Form *form_of_view(const View *view, DimSet padded, const int64_t *order) {
   Factor factors[MAX_RANK];
-  for (int d = 0; d < view->rank; d++) {
-    int64_t size = view->sizes[d];
-    bool is_padded = dims_have(padded, d) && size > 1;
-    factors[d] = (Factor){d, is_padded, size, is_padded ? bucket_of(size) : size};
+  for (int i = 0; i < view->rank; i++) {
+    int dim = order ? (int)order[i] : i;
+    int64_t size = view->sizes[dim];
+    bool is_padded = dims_have(padded, dim) && size > 1;
+    factors[i] = (Factor){dim, is_padded, size, is_padded ? bucket_of(size) : size};
   }
   return form_create(view->dtype, view->rank, view->rank, factors);
 }
@@ -52,6 +54,11 @@ void form_extents(const Form *form, int64_t extents[MAX_RANK]) {
   for (int i = 0; i < form->factor_count; i++) extents[form->factors[i].dim] *= form->factors[i].extent;
 }
 
+void form_order(const Form *form, int64_t order[MAX_RANK]) {
+  for (int i = 0, count = 0; i < form->factor_count; i++)
+    if (i == 0 || form->factors[i].dim != form->factors[i - 1].dim) order[count++] = form->factors[i].dim;
+}
+
 // Walks strided memory in row-major order, copying to or from dense memory. Returns the dense cursor.
 static char *copy_strided(char *strided, char *dense, bool to_dense, int rank, const int64_t *sizes,
                           const int64_t *strides, size_t item) {
@@ -69,19 +76,21 @@ static char *copy_strided(char *strided, char *dense, bool to_dense, int rank, c
 static void copy_image(const Form *form, char *image, char *data, bool to_data) {
   int64_t sizes[MOST_FACTORS] = {0}, strides[MOST_FACTORS] = {0}, stride = 1;
   for (int i = form->factor_count - 1; i >= 0; i--) {
-    sizes[i] = form->factors[i].size;
-    strides[i] = stride;
+    // A permuted form is an upload's, which has one factor a dimension.
+    int place = form->is_permuted ? form->factors[i].dim : i;
+    sizes[place] = form->factors[i].size;
+    strides[place] = stride;
     stride *= form->factors[i].extent;
   }
   copy_strided(image, data, to_data, form->factor_count, sizes, strides, (size_t)dtype_size(form->dtype));
 }
 
-void form_pad(const Form *form, const void *data, void *image) {
+void form_to_image(const Form *form, const void *data, void *image) {
   memset(image, form->dtype == DTYPE_BOOL ? 1 : 0xFF, (size_t)form->bytes);
   copy_image(form, image, (char *)data, false);
 }
 
-void form_unpad(const Form *form, const void *image, void *data) { copy_image(form, (char *)image, data, true); }
+void form_from_image(const Form *form, const void *image, void *data) { copy_image(form, (char *)image, data, true); }
 
 void host_gather(const View *view, const void *memory, void *data) {
   size_t item = (size_t)dtype_size(view->dtype);

@@ -20,14 +20,17 @@ typedef struct {
   EagerMode mode;
   Precision precision;
   const CompileOptions *options;
-  Recorder *recorder;  // the innermost, or NULL
+  Recorder *recorder;     // the innermost, or NULL
+  bool is_deterministic;  // which programs run must not depend on the compiler's speed
 } Scope;
 
 // Called about ten times a second by a thread that waits, with no lock held. Returning false ends the wait with
 // ERR_INTERRUPTED. After a wait that it saw, it is called once more with a negative time.
 typedef bool (*WaitHook)(double seconds, bool is_compiling);
 
-MUST_USE Error *graph_start(const char *plugin_path, Target target, WaitHook hook);
+// memory_limit caps the bytes that the device's tensors may take; 0 leaves that to the device.
+MUST_USE Error *graph_start(const char *plugin_path, Target target, int64_t memory_limit, WaitHook hook);
+int64_t graph_memory_limit(void);
 bool graph_is_started(void);
 // True in a child that was forked after the start, where the device cannot be used.
 bool graph_is_forked(void);
@@ -68,7 +71,9 @@ MUST_USE Error *graph_end_op(const Scope *scope);
 
 // padded_dims is a DimSet, or one of these.
 enum { PAD_NEVER = 0, PAD_IF_VARYING = -1 };
-MUST_USE Error *graph_upload(const Scope *scope, const Tensor *to, const void *data, int64_t padded_dims);
+// order lists the buffer's dimensions from outermost to innermost; NULL means row-major.
+MUST_USE Error *graph_upload(const Scope *scope, const Tensor *to, const void *data, int64_t padded_dims,
+                             const int64_t *order);
 MUST_USE Error *graph_download(const Scope *scope, const Tensor *from, void *data, bool is_scalar);
 
 // Cuts and waits.
@@ -85,6 +90,7 @@ typedef enum {
   CUT_TOO_MANY_OPS,
   CUT_TOO_MANY_BYTES,
   CUT_RECORDING,
+  CUT_QUICK_START,
 } CutReason;
 const char *cut_reason_name(CutReason reason);
 
@@ -123,9 +129,12 @@ typedef struct {
 GraphStats graph_stats(void);
 // Waits until each queued launch has its buffers, so that the gauges do not depend on the compiler's speed.
 MUST_USE Error *graph_settle(void);
+// Also waits for the compiles that no launch needs yet.
+MUST_USE Error *graph_settle_compiles(void);
 void graph_reset_gauges(bool peaks, bool totals);
 // Empties tier 1 and the memo.
 void graph_forget_programs(void);
 
-// The extents of the buffer that holds the storage's value; -1 if it has none. Otherwise returns the rank.
-int storage_extents(Storage *storage, int64_t extents[MAX_RANK]);
+// The buffer that holds the storage's value: each dimension's extent, and their order from outermost to innermost.
+// Returns the rank, or -1 if there is no buffer.
+int storage_layout(Storage *storage, int64_t extents[MAX_RANK], int64_t order[MAX_RANK]);

@@ -26,9 +26,9 @@ typedef struct {
 
 // What is remembered under one key: a structure, a group, or the uploads of one dtype and rank.
 typedef struct {
-  IntVector last;  // the numbers of the latest sighting
-  IntVector made;  // for a structure, the dimensions of its latest results
-  VECTOR(bool) varies;
+  IntVector last;       // the numbers of the latest sighting
+  IntVector made;       // for a structure, the dimensions of its latest results
+  VECTOR(bool) varies;  // a group's slots, or the input dimensions of a structure that grow
   int sightings;
   DimSet changed;  // for uploads, the dimensions in which the latest sightings differed
   int64_t deaths;
@@ -106,12 +106,12 @@ bool history_is_steady(const Subgraph *subgraph, Fingerprint group, Fingerprint 
 static struct {
   IntVector numbers;  // each input's dimensions, then the slots
   VECTOR(bool) is_offset;
-  VECTOR(bool) dim_is_unsteady;
+
   int dim_count;
 } seen;
 
 static void list_numbers(const Subgraph *subgraph) {
-  seen.numbers.count = seen.is_offset.count = seen.dim_is_unsteady.count = 0;
+  seen.numbers.count = seen.is_offset.count = 0;
   for (int i = 0; i < subgraph->inputs.count; i++) {
     const Form *form = subgraph->inputs.items[i]->form;
     int64_t sizes[MAX_RANK];
@@ -145,14 +145,15 @@ static void note_results(Record *structure, const Subgraph *subgraph) {
   }
 }
 
-// A sequence grows when an input is longer than last time, and as long as something that was made then.
-static bool find_growth(const Record *structure) {
+// A sequence grows when an input is longer than last time, and as long as something that was made then. Others of the
+// same length, such as the next layer's, grow with it.
+static bool find_growth(Record *structure) {
+  while (structure->varies.count < seen.dim_count) VECTOR_PUSH(structure->varies, false);
   bool grows = false;
-  for (int i = 0; i < seen.dim_count; i++) {
-    int64_t size = seen.numbers.items[i];
-    bool is_unsteady = structure->sightings && size > structure->last.items[i] && contains(&structure->made, size);
-    VECTOR_PUSH(seen.dim_is_unsteady, is_unsteady);
-    grows |= is_unsteady;
+  for (int i = 0; structure->sightings && i < seen.dim_count; i++) {
+    int64_t size = seen.numbers.items[i], last = structure->last.items[i];
+    if (size != last) structure->varies.items[i] = size > last && contains(&structure->made, size);
+    grows |= structure->varies.items[i];
   }
   return grows;
 }
@@ -215,7 +216,7 @@ const Generality *history_generalize(const Subgraph *subgraph, Fingerprint group
   remember(&group->last, seen.numbers.count, seen.numbers.items);
   structure->sightings++;
   group->sightings++;
-  generality = (Generality){group->varies.items, seen.dim_is_unsteady.items};
+  generality = (Generality){group->varies.items, structure->varies.items};
   return is_general ? &generality : NULL;
 }
 

@@ -31,6 +31,7 @@ const char *cut_reason_name(CutReason reason) {
       [CUT_TOO_MANY_OPS] = "pending_op_limit",
       [CUT_TOO_MANY_BYTES] = "pending_byte_limit",
       [CUT_RECORDING] = "compile_mode_execution",
+      [CUT_QUICK_START] = "quick_start",
   };
   return names[reason];
 }
@@ -72,7 +73,7 @@ static void cut_if_due(const Scope *scope) {
 
   if (graph.stats.pending_ops >= MOST_PENDING_NODES)
     policy_cut_all(scope, CUT_TOO_MANY_OPS);
-  else if (policy.upload_bytes >= MOST_PENDING_UPLOAD_BYTES || policy.result_bytes >= runtime_info()->memory_limit / 2)
+  else if (policy.upload_bytes >= MOST_PENDING_UPLOAD_BYTES || policy.result_bytes >= graph.memory_limit / 2)
     policy_cut_all(scope, CUT_TOO_MANY_BYTES);
 }
 

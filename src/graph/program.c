@@ -39,7 +39,14 @@ static Val lower_input(Lowerer *l, int input) {
     shape.dims[factor->dim] = size_merge(b, shape.dims[factor->dim], size);
   }
   l->dim_count += form->rank;
-  Val parameter = builder_parameter(b, form->dtype, shape, l->subgraph->donated.items[input]);
+  int64_t order[MAX_RANK], places[MAX_RANK];
+  form_order(form, order);
+  Shape stored = shape;
+  for (int i = 0; i < form->rank; i++) {
+    stored.dims[i] = shape.dims[order[i]];
+    places[order[i]] = i;
+  }
+  Val parameter = v_permute(b, builder_parameter(b, form->dtype, stored, l->subgraph->donated.items[input]), places);
   return l->generality ? parameter : v_unpad(b, parameter, dims_below(form->rank));
 }
 

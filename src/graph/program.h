@@ -34,6 +34,7 @@ typedef struct Program {
   Fingerprint key, group;
   struct Program *next_variant, *older, *newer;
   uint8_t birthplace;
+  bool is_bypassable;  // it compiles in the background, and its ops may run one by one meanwhile
 } Program;
 
 // Lowers the subgraph, for its present sizes alone if generality is NULL. The program has no executable yet.

@@ -99,43 +99,47 @@ static Error *lower(const Subgraph *subgraph, const Generality *generality, Prog
   return program_lower(subgraph, NULL, out, stablehlo, &is_wasteful);
 }
 
-static void report(const Subgraph *subgraph, const CompileOptions *options, CutReason reason, const Program *program,
-                   bool is_steady, const Text *stablehlo) {
+static void report(const Subgraph *subgraph, const Request *request, const Program *program, bool is_steady,
+                   const Text *stablehlo) {
   Text detail = {0};
   char *lines = subgraph_describe(subgraph);
   const char *fixed = is_steady ? "steady" : "fixed";
-  text_format(&detail, "%soptions #%08x\nsizes %s\n", lines, (unsigned)compile_options_fingerprint(options).low,
-              program->formulas ? "varying" : fixed);
+  text_format(&detail, "%soptions #%08x\nsizes %s\n", lines,
+              (unsigned)compile_options_fingerprint(request->options).low, program->formulas ? "varying" : fixed);
   free(lines);
-  events_add((Event){EVENT_PROGRAM, cut_reason_name(reason), subgraph->plans.count, program->number, text_take(&detail),
-                     events_are_verbose() ? mem_copy_string(stablehlo->data) : NULL});
+  events_add((Event){EVENT_PROGRAM, cut_reason_name(request->reason), subgraph->plans.count, program->number,
+                     text_take(&detail), events_are_verbose() ? mem_copy_string(stablehlo->data) : NULL});
 }
 
-static Error *create(const Subgraph *subgraph, const CompileOptions *options, CutReason reason, bool is_steady,
-                     Program **out) {
-  Fingerprint group = key_of(subgraph, options, KEY_GROUP);
+static Error *create(const Subgraph *subgraph, const Request *request, bool is_steady, Program **out) {
+  Fingerprint group = key_of(subgraph, request->options, KEY_GROUP);
   Text stablehlo = {0};
-  TRY(lower(subgraph, is_steady ? NULL : history_generalize(subgraph, group), out, &stablehlo));
+  // A stand-in must give the buffers that the program it stands in for would.
+  bool is_fixed = is_steady || request->reason == CUT_QUICK_START;
+  const Generality *generality = is_fixed ? NULL : history_generalize(subgraph, group);
+  TRY(lower(subgraph, generality, out, &stablehlo));
   Program *program = *out;
   program->number = ++graph.stats.programs;
   program->group = group;
   program->birthplace = subgraph->inputs.count ? 0 : history_birthplace(group);
-  report(subgraph, options, reason, program, is_steady, &stablehlo);
-  program->executable = executable_request(&stablehlo, options, PRIORITY_AWAITED);
-  file(program, key_of(subgraph, options, program->formulas ? KEY_PHYSICAL : KEY_EXACT));
+  program->is_bypassable = !generality && !is_steady && request->can_bypass && request->can_bypass(subgraph);
+  report(subgraph, request, program, is_steady, &stablehlo);
+  program->executable =
+      executable_request(&stablehlo, request->options, program->is_bypassable ? PRIORITY_BACKGROUND : PRIORITY_AWAITED);
+  file(program, key_of(subgraph, request->options, program->formulas ? KEY_PHYSICAL : KEY_EXACT));
   if (guards_hold(program)) return NULL;
   evict(program);
   return error_create(ERR_INTERNAL, "a program's guards refuse the sizes that it was lowered for");
 }
 
-Error *programs_find(const Subgraph *subgraph, const CompileOptions *options, CutReason reason, Instance *out) {
-  Fingerprint exact = key_of(subgraph, options, KEY_EXACT);
+Error *programs_find(const Subgraph *subgraph, const Request *request, Instance *out) {
+  Fingerprint exact = key_of(subgraph, request->options, KEY_EXACT);
   Program *program = look_up(exact);
   if (!program) {
     subgraph_symbols(subgraph, &symbols);
-    program = look_up(key_of(subgraph, options, KEY_PHYSICAL));
+    if (request->reason != CUT_QUICK_START) program = look_up(key_of(subgraph, request->options, KEY_PHYSICAL));
     bool is_steady = program && history_is_steady(subgraph, program->group, exact);
-    if (!program || is_steady) TRY(create(subgraph, options, reason, is_steady, &program));
+    if (!program || is_steady) TRY(create(subgraph, request, is_steady, &program));
   }
   *out = (Instance){program, program->formulas ? sizes.items : NULL};
   return NULL;

@@ -6,6 +6,13 @@
 
 #include "graph/program.h"
 
+typedef struct {
+  const CompileOptions *options;
+  CutReason reason;
+  // Tells whether the caller can do without the subgraph's program until it has compiled. NULL means no.
+  bool (*can_bypass)(const Subgraph *subgraph);
+} Request;
+
 // Finds or lowers the subgraph's program, which may still be compiling. *out is valid until the next call.
-MUST_USE Error *programs_find(const Subgraph *subgraph, const CompileOptions *options, CutReason reason, Instance *out);
+MUST_USE Error *programs_find(const Subgraph *subgraph, const Request *request, Instance *out);
 void programs_clear(void);

@@ -20,6 +20,7 @@ typedef struct Launch {
   Program *program;
   Marker *marker;
   int input_count;
+  int64_t added_bytes;  // its outputs, less the inputs whose place they take
   Value **inputs, **outputs;
   DeviceBuffer **arguments, **results;
   uint32_t *words;
@@ -56,7 +57,7 @@ int64_t queue_count(void) { return launch_count; }
 
 static void note_failure(Failure *failure, int64_t launch) {
   if (failure->is_reported || (unreported && !unreported->is_reported)) return;
-  graph.stats.out_of_memory += failure->error->kind == ERR_OUT_OF_MEMORY;
+
   failure_retain(failure);
   failure_release(unreported);
   unreported = failure;
@@ -97,6 +98,9 @@ void queue_add(const Instance *instance, const Subgraph *subgraph, Value *const 
   launch->words = (uint32_t *)(launch->results + output_count + 1);
   for (int i = 0; i < input_count; i++) (launch->inputs[i] = subgraph->inputs.items[i])->holds++;
   for (int i = 0; i < output_count; i++) (launch->outputs[i] = outputs[i])->holds++;
+  for (int i = 0; i < input_count; i++)
+    launch->added_bytes -= subgraph->donated.items[i] ? launch->inputs[i]->form->bytes : 0;
+  for (int i = 0; i < output_count; i++) launch->added_bytes += outputs[i]->form->bytes;
   instance_pack_words(instance, subgraph->numbers.items, launch->words);
   graph.stats.launches++;
   push(&waiting, launch);
@@ -149,12 +153,14 @@ static void run_launch(Launch *launch) {
     launch->arguments[i] = launch->inputs[i]->buffer;
     if (!failure && launch->inputs[i]->failure) failure = failure_retain(launch->inputs[i]->failure);
   }
-  if (!failure) {
+  Error *error = failure ? NULL : check_room_for(launch->added_bytes);
+  if (!failure && !error) {
     graph_leave();
-    Error *error = execute(launch);
+    error = execute(launch);
     graph_lock();
-    if (error) failure = failure_create(error);
+    graph.stats.out_of_memory += error && error->kind == ERR_OUT_OF_MEMORY;
   }
+  if (error) failure = failure_create(error);
 
   // Inputs go first, so that the gauges do not count a donated buffer twice.
   for (int i = 0; i < launch->input_count; i++) value_unhold(launch->inputs[i]);

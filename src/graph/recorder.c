@@ -51,7 +51,7 @@ Error *recorder_add_placeholder(Recorder *recorder, const View *view, Storage **
   TRY(graph_enter());
   Error *error = check_tensor_fits(&(Scope){.recorder = recorder}, view_numel(view) * dtype_size(view->dtype));
   if (!error) {
-    Value *value = value_create(form_of_view(view, 0), NULL);
+    Value *value = value_create(form_of_view(view, 0, NULL), NULL);
     value->recorder = recorder->id;
     VECTOR_PUSH(recorder->placeholders, value);
     *out = storage_create_holding(value_retain(value), geometry_create(view), recorder->id);

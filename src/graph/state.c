@@ -21,19 +21,27 @@ static pthread_mutex_t signal_mutex = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t signalled = PTHREAD_COND_INITIALIZER;
 static atomic_uint signal_count, waiter_count;
 
+static bool nothing_compiles(void *unused) {
+  (void)unused;
+  return executables_stats().in_progress == 0;
+}
+
 static void note_fork(void) { atomic_store(&is_forked, true); }
 
 static void on_compiled(void) {
   graph_lock();
   queue_run();
   graph_leave();
+  graph_signal();
 }
 
-Error *graph_start(const char *plugin_path, Target target, WaitHook hook) {
+Error *graph_start(const char *plugin_path, Target target, int64_t memory_limit, WaitHook hook) {
   TRY(runtime_start(plugin_path));
   graph_lock();
   if (!graph_is_started()) {
     graph.target = target;
+    graph.memory_limit = runtime_info()->memory_limit;
+    if (memory_limit) graph.memory_limit = MIN(graph.memory_limit, memory_limit);
     wait_hook = hook;
     executables_set_listener(on_compiled);
     pthread_atfork(NULL, NULL, note_fork);
@@ -42,6 +50,8 @@ Error *graph_start(const char *plugin_path, Target target, WaitHook hook) {
   graph_leave();
   return NULL;
 }
+
+int64_t graph_memory_limit(void) { return graph.memory_limit; }
 
 bool graph_is_started(void) { return atomic_load(&is_started); }
 
@@ -97,7 +107,7 @@ Error *graph_wait(bool (*is_done)(void *context), void *context) {
   double start = clock_seconds(), last_hook = start;
   bool goes_on = true;
   for (unsigned seen; goes_on && (seen = atomic_load(&signal_count), !is_done(context));) {
-    bool is_compiling = queue_is_compiling();
+    bool is_compiling = queue_is_compiling() || is_done == nothing_compiles;
     graph_leave();
     sleep_unless_signalled(seen);
     double now = clock_seconds();
@@ -133,15 +143,30 @@ void gauges_remove(int64_t bytes) {
   gauge_move(&graph.stats.blocks, 0, 1);
 }
 
-Error *check_tensor_fits(const Scope *scope, int64_t bytes) {
-  // A recorder's tensors hold no data; they need only an address.
-  int64_t limit = scope->recorder ? (int64_t)1 << 48 : runtime_info()->memory_limit;
-  if (bytes <= limit) return NULL;
+static Error *out_of_memory(int64_t bytes) {
   graph.stats.out_of_memory++;
   return error_create(ERR_OUT_OF_MEMORY,
-                      "tpu out of memory. Tried to allocate %.2f GiB, but the device has %.2f GiB in all. Use smaller "
-                      "tensors or a narrower dtype",
-                      (double)bytes / 0x1p30, (double)limit / 0x1p30);
+                      "tpu out of memory. Tried to allocate %.2f MiB. The device has %.2f MiB in all, of which tensors "
+                      "take %.2f MiB. Free some, or use a smaller batch or a narrower dtype",
+                      (double)bytes / 0x1p20, (double)graph.memory_limit / 0x1p20,
+                      (double)graph.stats.bytes.current / 0x1p20);
+}
+
+Error *check_tensor_fits(const Scope *scope, int64_t bytes) {
+  // A recorder's tensors hold no data; they need only an address.
+  return bytes <= (scope->recorder ? (int64_t)1 << 48 : graph.memory_limit) ? NULL : out_of_memory(bytes);
+}
+
+Error *check_room_for(int64_t bytes) {
+  return bytes <= 0 || bytes <= graph.memory_limit - graph.stats.bytes.current ? NULL : out_of_memory(bytes);
+}
+
+Error *graph_settle_compiles(void) {
+  TRY(graph_enter());
+  Error *error = graph_wait(nothing_compiles, NULL);
+  if (!error) error = queue_wait_until_empty();
+  graph_leave();
+  return error;
 }
 
 GraphStats graph_stats(void) {

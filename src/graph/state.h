@@ -5,6 +5,7 @@
 
 typedef struct {
   Target target;
+  int64_t memory_limit;
   GraphStats stats;
   // Counts the host's reads and waits, which makes it a rough count of the user's steps.
   int64_t epoch;
@@ -27,6 +28,8 @@ void gauges_add(int64_t bytes);
 void gauges_remove(int64_t bytes);
 // Refuses at once what the device could never hold.
 MUST_USE Error *check_tensor_fits(const Scope *scope, int64_t bytes);
+// Refuses what it cannot hold beside all that it holds now.
+MUST_USE Error *check_room_for(int64_t bytes);
 
 // 0 for NULL.
 int64_t recorder_id(const Recorder *recorder);

@@ -44,7 +44,7 @@ Storage *storage_create_holding(Value *value, Geometry *geometry, int64_t record
 
 Error *storage_create(const Scope *scope, int64_t bytes, Storage **out) {
   TRY(graph_enter());
-  Error *error = check_tensor_fits(scope, bytes);
+  Error *error = scope->recorder ? check_tensor_fits(scope, bytes) : check_room_for(bytes);
   if (!error) {
     *out = storage_allocate(bytes, NULL, NULL, recorder_id(scope->recorder));
     (*out)->is_counted = bytes > 0 && !scope->recorder;
@@ -112,11 +112,12 @@ Storage *storage_containing(uintptr_t address) {
   return found;
 }
 
-int storage_extents(Storage *storage, int64_t extents[MAX_RANK]) {
+int storage_layout(Storage *storage, int64_t extents[MAX_RANK], int64_t order[MAX_RANK]) {
   if (graph_is_forked()) return -1;
   graph_lock();
   const Form *form = storage->value ? storage->value->form : NULL;
   if (form) form_extents(form, extents);
+  if (form) form_order(form, order);
   int rank = form ? form->rank : -1;
   graph_leave();
   return rank;

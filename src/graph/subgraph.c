@@ -109,7 +109,7 @@ static void describe_form(const Form *form, Text *text) {
     if (factor->is_padded) text_append(text, "<=");
     text_append_int(text, factor->extent);
   }
-  text_append(text, "]");
+  text_append(text, form->is_permuted ? "] in another layout" : "]");
 }
 
 char *subgraph_describe(const Subgraph *subgraph) {

@@ -20,17 +20,17 @@ static Error *allocate_staging(int64_t bytes, void **out) {
 
 static Error *upload_buffer(const Form *form, const void *data, DeviceBuffer **out) {
   int64_t extents[MAX_RANK];
-  form_extents(form, extents);
-  if (!form->is_padded) return buffer_upload(form->dtype, form->rank, extents, data, out);
+  for (int i = 0; i < form->rank; i++) extents[i] = form->factors[i].extent;
+  if (!form->is_padded && !form->is_permuted) return buffer_upload(form->dtype, form->rank, extents, data, out);
   void *image;
   TRY(allocate_staging(form->bytes, &image));
-  form_pad(form, data, image);
+  form_to_image(form, data, image);
   Error *error = buffer_upload(form->dtype, form->rank, extents, image, out);
   free(image);
   return error;
 }
 
-Error *graph_upload(const Scope *scope, const Tensor *to, const void *data, int64_t padded_dims) {
+Error *graph_upload(const Scope *scope, const Tensor *to, const void *data, int64_t padded_dims, const int64_t *order) {
   TRY(tensor_check_bounds(to));
   if (view_numel(&to->view) == 0) return NULL;
   TRY(graph_enter());
@@ -38,7 +38,7 @@ Error *graph_upload(const Scope *scope, const Tensor *to, const void *data, int6
   DimSet padded = padded_dims == PAD_IF_VARYING ? history_pad_upload(&to->view, &birthplace) : (DimSet)padded_dims;
   graph_leave();
 
-  Form *form = form_of_view(&to->view, padded);
+  Form *form = form_of_view(&to->view, padded, order);
   DeviceBuffer *buffer;
   Error *error = upload_buffer(form, data, &buffer);
   if (error) {
@@ -60,11 +60,12 @@ Error *graph_upload(const Scope *scope, const Tensor *to, const void *data, int6
 // These two run without the lock.
 static Error *download_value(const Value *value, void *data) {
   const Form *form = value->form;
-  if (!form->is_padded) return buffer_download(value->buffer, form->rank, data, (size_t)form->bytes);
+  if (!form->is_padded && !form->is_permuted)
+    return buffer_download(value->buffer, form->rank, data, (size_t)form->bytes);
   void *image;
   TRY(allocate_staging(form->bytes, &image));
   Error *error = buffer_download(value->buffer, form->rank, image, (size_t)form->bytes);
-  if (!error) form_unpad(form, image, data);
+  if (!error) form_from_image(form, image, data);
   free(image);
   return error;
 }
@@ -93,7 +94,8 @@ static bool is_cut_on_host(const Tensor *tensor, int64_t bytes) {
 static Error *download(const Scope *scope, const Tensor *from, void *data, CutReason reason) {
   TRY(tensor_check_bounds(from));
   // Reads go past any recorder: they see only data that exists.
-  Scope outside = {scope->mode, scope->precision, scope->options};
+  Scope outside = *scope;
+  outside.recorder = NULL;
   Value *value = from->storage->value;
   if (value && value->recorder)
     return error_create(ERR_RUNTIME,

@@ -7,10 +7,6 @@
 
 #include "shim/shim.h"
 
-extern "C" {
-#include "pjrt/runtime.h"
-}
-
 namespace systolic {
 namespace {
 
@@ -80,7 +76,7 @@ struct Allocator final : c10::DeviceAllocator {
   }
   std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex) override {
     current_scope();
-    int64_t total = runtime_info()->memory_limit;
+    int64_t total = graph_memory_limit();
     return {std::max<int64_t>(total - settled_stats().bytes.current, 0), total};
   }
 

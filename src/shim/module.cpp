@@ -6,6 +6,8 @@
 #include <torch/csrc/Generator.h>
 #include <torch/csrc/utils/pybind.h>
 
+#include <set>
+
 #include "shim/shim.h"
 
 extern "C" {
@@ -68,8 +70,10 @@ const CompileOptions *with_options(const CompileOptions *options, const std::map
 }
 
 void enter(std::optional<int> mode, std::optional<int> precision, std::optional<bool> allows_fallback,
-           const std::map<std::string, std::string> &options) {
+           const std::map<std::string, std::string> &options, const std::optional<std::vector<int64_t>> &upload_order) {
+  static std::set<std::vector<int64_t>> orders;
   Overrides overrides = current_overrides();
+  if (upload_order) overrides.upload_order = &*orders.insert(*upload_order).first;
   if (mode) overrides.mode = static_cast<EagerMode>(*mode);
   if (precision) overrides.precision = static_cast<Precision>(*precision);
   if (allows_fallback) overrides.allows_fallback = allows_fallback;
@@ -121,10 +125,13 @@ RecordedFunction record(const py::function &function, const Tensors &examples) {
   return {{recording, recording_destroy}};
 }
 
-std::optional<std::vector<int64_t>> buffer_extents(const at::Tensor &tensor) {
-  std::array<int64_t, MAX_RANK> extents{};
-  int rank = storage_extents(core_tensor(tensor).storage, extents.data());
-  return rank < 0 ? std::nullopt : std::optional(std::vector(extents.begin(), extents.begin() + rank));
+py::object buffer_layout(const at::Tensor &tensor) {
+  std::vector<int64_t> extents(MAX_RANK), order(MAX_RANK);
+  int rank = storage_layout(core_tensor(tensor).storage, extents.data(), order.data());
+  if (rank < 0) return py::none();
+  extents.resize(rank);
+  order.resize(rank);
+  return py::make_tuple(extents, order);
 }
 
 }  // namespace
@@ -161,20 +168,20 @@ PYBIND11_MODULE(_C, m) {
 
   m.def("register_table", register_table);
   m.def("row_call_counts", row_call_counts);
-  m.def("start", [](const std::string &plugin, bool checks_indices, bool emulates_precision) {
-    check(graph_start(plugin.c_str(), {checks_indices, emulates_precision}, on_wait));
+  m.def("start", [](const std::string &plugin, bool checks_indices, bool emulates_precision, int64_t memory_limit) {
+    check(graph_start(plugin.c_str(), {checks_indices, emulates_precision}, memory_limit, on_wait));
   });
   m.def("shut_down", [] { has_shut_down = true, graph_shutdown(); }, Waits());
   m.def("is_started", graph_is_started);
   m.def("is_forked", graph_is_forked);
   m.def("runtime_info",
-        [] { return std::tuple(runtime_info()->platform, runtime_info()->device_kind, runtime_info()->memory_limit); });
+        [] { return std::tuple(runtime_info()->platform, runtime_info()->device_kind, graph_memory_limit()); });
   m.def("configure_cache", configure_cache);
   m.def("configure_checks", [](const OptionalText &targets, const OptionalText &worker, const OptionalText &libtpu) {
     check(check_configure(c_string(targets), c_string(worker), c_string(libtpu)));
   });
   m.def("stats", stats);
-  m.def("settle", [] { check(graph_is_started() && !graph_is_forked() ? graph_settle() : nullptr); }, Waits());
+  m.def("settle", [] { check(graph_is_started() && !graph_is_forked() ? graph_settle_compiles() : nullptr); }, Waits());
   m.def("forget_programs", graph_forget_programs);
   m.def("set_verbose", events_set_verbose);
   m.def(
@@ -189,7 +196,7 @@ PYBIND11_MODULE(_C, m) {
   m.attr("MODE_DEBUG") = static_cast<int>(MODE_DEBUG);
   m.attr("MODE_FUSE") = static_cast<int>(MODE_FUSE);
   m.def("enter", enter, py::arg("mode") = py::none(), py::arg("precision") = py::none(),
-        py::arg("allows_fallback") = py::none(), py::arg("options") = py::dict());
+        py::arg("allows_fallback") = py::none(), py::arg("options") = py::dict(), py::arg("upload_order") = py::none());
   m.def("leave", leave_overrides);
   m.def("mode", [] { return static_cast<int>(peek_scope().mode); });
   m.def("precision", [] { return static_cast<int>(peek_scope().precision); });
@@ -200,7 +207,7 @@ PYBIND11_MODULE(_C, m) {
   m.def("default_generator", [] { return py::reinterpret_steal<py::object>(THPGenerator_Wrap(default_generator())); });
 
   m.def("upload", upload, Waits());
-  m.def("buffer_extents", buffer_extents);
+  m.def("buffer_layout", buffer_layout);
   m.def("record", record);
   py::class_<RecordedFunction>(m, "RecordedFunction")
       .def("run", &RecordedFunction::run, Waits())

@@ -1,4 +1,5 @@
 // scope.cpp: the settings in force on a thread, and how each op ends.
+#include <ATen/Context.h>
 #include <c10/util/ThreadLocalDebugInfo.h>
 #include <torch/csrc/autograd/engine.h>
 
@@ -66,7 +67,8 @@ void leave_overrides() {
 Scope peek_scope() {
   Overrides overrides = current_overrides();
   return {overrides.mode.value_or(defaults.mode), overrides.precision.value_or(defaults.precision),
-          overrides.options.value_or(defaults.options), overrides.recorder};
+          overrides.options.value_or(defaults.options), overrides.recorder,
+          at::globalContext().deterministicAlgorithms()};
 }
 
 Scope current_scope() {

@@ -33,6 +33,7 @@ struct Overrides {
   std::optional<bool> allows_fallback;
   std::optional<const CompileOptions *> options;
   Recorder *recorder = nullptr;
+  const std::vector<int64_t> *upload_order = nullptr;  // interned
 };
 struct Defaults {
   std::atomic<EagerMode> mode{MODE_STRICT};

@@ -169,7 +169,9 @@ void upload(const at::Tensor &to, const at::Tensor &from, int64_t padded_dims) {
   bool is_ready = from.is_cpu() && from.sizes() == to.sizes() && from.dtype() == to.dtype() && from.is_contiguous() &&
                   !from.is_conj() && !from.is_neg();
   at::Tensor data = is_ready ? from : host_like(to).copy_(from);
-  check(graph_upload(&scope, &target, data.const_data_ptr(), padded_dims));
+  const std::vector<int64_t> *order = current_overrides().upload_order;
+  check(graph_upload(&scope, &target, data.const_data_ptr(), padded_dims,
+                     order && std::ssize(*order) == to.dim() ? order->data() : nullptr));
   end_op(scope);
 }
 

@@ -3,8 +3,21 @@
 import sys
 import types
 
+from torch.accelerator.memory import (
+    empty_cache,
+    max_memory_allocated,
+    max_memory_reserved,
+    memory_allocated,
+    memory_reserved,
+    memory_stats,
+    reset_accumulated_memory_stats,
+    reset_peak_memory_stats,
+)
+from torch.accelerator.memory import get_memory_info as mem_get_info
+
 from systolic import _C
-from systolic.tpu import compiler
+from systolic._explain import explain
+from systolic.tpu import _modes, _options, compiler
 from systolic.tpu._device import (
     current_device,
     device,
@@ -22,7 +35,8 @@ from systolic.tpu._device import (
     stats,
     synchronize,
 )
-from systolic.tpu._modes import EagerMode, FallbackMode, Precision, fallback_mode, precision, set_eager_mode, value_of
+from systolic.tpu._layouts import LayoutContext, TpuLayout, get_device_layout_if_materialized
+from systolic.tpu._modes import EagerMode, FallbackMode, Precision, fallback_mode, precision, set_eager_mode
 from systolic.tpu._random import (
     default_generators,
     get_rng_state,
@@ -35,8 +49,63 @@ from systolic.tpu._random import (
     set_rng_state,
     set_rng_state_all,
 )
+from systolic.tpu._streams import Event, Stream, current_stream, default_stream, set_stream, stream
 
-# PyTorch looks these up on a device's module.
+__all__ = [
+    "EagerMode",
+    "Event",
+    "FallbackMode",
+    "LayoutContext",
+    "Precision",
+    "Stream",
+    "TpuLayout",
+    "compiler",
+    "current_device",
+    "current_stream",
+    "default_generators",
+    "default_stream",
+    "device",
+    "device_count",
+    "device_of",
+    "empty_cache",
+    "explain",
+    "fallback_mode",
+    "get_amp_supported_dtype",
+    "get_device_layout_if_materialized",
+    "get_device_name",
+    "get_device_properties",
+    "get_rng_state",
+    "get_rng_state_all",
+    "init",
+    "initial_seed",
+    "is_available",
+    "is_bf16_supported",
+    "is_initialized",
+    "manual_seed",
+    "manual_seed_all",
+    "max_memory_allocated",
+    "max_memory_reserved",
+    "mem_get_info",
+    "memory_allocated",
+    "memory_reserved",
+    "memory_stats",
+    "precision",
+    "reset_accumulated_memory_stats",
+    "reset_peak_memory_stats",
+    "runtime",
+    "seed",
+    "seed_all",
+    "set_device",
+    "set_eager_mode",
+    "set_rng_state",
+    "set_rng_state_all",
+    "set_stream",
+    "stats",
+    "stream",
+    "synchronize",
+]
+
+# PyTorch looks this up on a device's module.
 _is_in_bad_fork = _C.is_forked
 
 
@@ -48,12 +117,24 @@ class _Module(types.ModuleType):
 
     @eager_mode.setter
     def eager_mode(self, mode: EagerMode) -> None:
-        _C.set_default_mode(value_of(mode, EagerMode))
+        _C.set_default_mode(_modes.value_of(mode, EagerMode))
+
+    @property
+    def allow_excess_precision(self) -> bool:
+        """Whether XLA may skip the rounding of a narrow intermediate result."""
+        return _options.allows_excess_precision()
+
+    @allow_excess_precision.setter
+    def allow_excess_precision(self, allowed: bool) -> None:
+        _options.set_excess_precision(allowed)
 
     @property
     def _initialized(self) -> bool:
         # Activation checkpointing restores the random state only if this is true.
         return is_initialized()
+
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), "allow_excess_precision", "eager_mode"]
 
 
 sys.modules[__name__].__class__ = _Module

@@ -1,0 +1,54 @@
+"""Finds the line of the user's on whose behalf the backend is working."""
+
+import sys
+import sysconfig
+from pathlib import Path
+from types import FrameType
+from typing import NamedTuple
+
+import torch
+
+_BACKEND_DIRECTORIES = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parent}/")
+_LIBRARY_DIRECTORIES = (*(f"{sysconfig.get_path(name)}/" for name in ("stdlib", "purelib", "platlib")), "<frozen ")
+
+
+class SourceLine(NamedTuple):
+    """The innermost line of the user's own, and the innermost of a library between it and PyTorch, if there is one."""
+
+    file: str
+    line: int
+    library: str | None
+    is_direct: bool
+    """Whether no module lies in between, whose layers could each pass through this line with other shapes."""
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}" + (f" (in {self.library})" if self.library else "")
+
+
+def current() -> SourceLine:
+    """On autograd's own thread, which runs no Python of its own, this is the line that called backward."""
+    return _search(sys._getframe()) or _search(_backward_caller()) or SourceLine("<unknown>", 0, None, is_direct=False)
+
+
+def _backward_caller() -> FrameType | None:
+    frames = sys._current_frames().values()
+    return next((frame for frame in frames if frame.f_code.co_name == "_engine_run_backward"), None)
+
+
+def _search(frame: FrameType | None) -> SourceLine | None:
+    library: FrameType | None = None
+    user: FrameType | None = None
+    is_direct = True
+    while frame is not None:
+        code = frame.f_code
+        is_direct &= code.co_name not in ("_call_impl", "_engine_run_backward")
+        if user is None and not code.co_filename.startswith(_BACKEND_DIRECTORIES):
+            if code.co_filename.startswith(_LIBRARY_DIRECTORIES):
+                library = library or frame
+            else:
+                user = frame
+        frame = frame.f_back
+    if user is None:
+        return library and SourceLine(library.f_code.co_filename, library.f_lineno, None, is_direct)
+    where = library and f"{Path(library.f_code.co_filename).name}:{library.f_lineno}"
+    return SourceLine(user.f_code.co_filename, user.f_lineno, where, is_direct)

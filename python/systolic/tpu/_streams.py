@@ -1,0 +1,109 @@
+"""Streams and events. All streams feed one queue that runs in order, so every wait between them holds at once."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import NoReturn, Self
+
+import torch
+
+from systolic.tpu._device import DeviceLike, check_device
+
+_CORES = {
+    **dict.fromkeys(("dense", "tensor", "tc", "tensorcore", "tensor_core"), "dense"),
+    **dict.fromkeys(("sparse", "sc", "sparsecore", "sparse_core", "sparseoffload"), "sparse"),
+    **dict.fromkeys(("none", "unpinned"), None),
+}
+_DEVICE_TYPE = int(torch._C._autograd.DeviceType.PrivateUse1.value)
+
+_pinned_cores: dict[int, str] = {}
+
+
+class Stream(torch.Stream):
+    """A stream. `pinned` names the kind of core that it is meant for, such as "tensorcore" or "sparsecore"."""
+
+    def __new__(cls, device: DeviceLike = None, priority: int = 0, *, pinned: str | None = None) -> Self:
+        """Makes a new stream."""
+        check_device(device)
+        if pinned is not None and str(pinned).lower() not in _CORES:
+            raise ValueError(f"pinned must be None or one of {', '.join(_CORES)}, but got {pinned!r}")
+        stream = super().__new__(cls, torch.device("tpu", 0), priority=priority)  # type: ignore[call-arg]
+        if core := _CORES[str(pinned).lower()]:
+            _pinned_cores[stream.stream_id] = core
+        return stream
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether the stream is pinned to the TensorCore."""
+        return _pinned_cores.get(self.stream_id) == "dense"
+
+    @property
+    def is_sparse(self) -> bool:
+        """Whether the stream is pinned to the SparseCores."""
+        return _pinned_cores.get(self.stream_id) == "sparse"
+
+    def record_event(self, event: torch.Event | None = None) -> torch.Event:
+        """Records the event, or a new one, and returns it."""
+        event = Event() if event is None else event
+        event.record(self)
+        return event
+
+    @staticmethod
+    def priority_range() -> tuple[int, int]:
+        """The least and greatest priority, which are equal."""
+        return (0, 0)
+
+
+class Event(torch.Event):
+    """A point in the device's work. `elapsed_time` is between two completions as the host saw them."""
+
+    def __new__(
+        cls,
+        enable_timing: bool = False,
+        blocking: bool = False,
+        interprocess: bool = False,
+        external: bool = False,
+    ) -> Self:
+        """Makes an event that has not been recorded."""
+        return super().__new__(cls, "tpu", enable_timing=enable_timing, blocking=blocking, interprocess=interprocess)  # type: ignore[call-arg]
+
+    def ipc_handle(self) -> NoReturn:
+        """Raises NotImplementedError."""
+        raise NotImplementedError("tpu events cannot be shared between processes; use a collective")
+
+    @classmethod
+    def from_ipc_handle(cls, device: object, ipc_handle: object) -> NoReturn:
+        """Raises NotImplementedError."""
+        raise NotImplementedError("tpu events cannot be shared between processes; use a collective")
+
+
+def _stream_with_id(stream_id: int) -> Stream:
+    return torch.Stream.__new__(Stream, stream_id=stream_id, device_index=0, device_type=_DEVICE_TYPE)  # type: ignore[call-arg]
+
+
+def default_stream(device: DeviceLike = None) -> Stream:
+    """The stream whose id is 0."""
+    check_device(device)
+    return _stream_with_id(0)
+
+
+def current_stream(device: DeviceLike = None) -> Stream:
+    """This thread's stream."""
+    check_device(device)
+    return _stream_with_id(torch.accelerator.current_stream().stream_id)
+
+
+def set_stream(stream: torch.Stream | None) -> None:
+    """Makes the stream this thread's. None does nothing."""
+    if stream is not None:
+        torch.accelerator.set_stream(stream)
+
+
+@contextlib.contextmanager
+def stream(stream: torch.Stream | None) -> Iterator[None]:
+    """Makes the stream this thread's within a `with` block. None does nothing."""
+    previous = None if stream is None else current_stream()
+    set_stream(stream)
+    try:
+        yield
+    finally:
+        set_stream(previous)
