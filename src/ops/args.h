@@ -14,6 +14,8 @@ bool arg_given(const Args *args, int index);
 bool arg_is_tensor(const Args *args, int index);
 bool arg_is_number(const Args *args, int index);
 const char *args_op_name(const Args *args);
+// Each answer has its own program.
+bool arg_is_contiguous(Args *args, int index);
 DType args_default_dtype(const Args *args);
 
 // Tensors. A number reads as a scalar tensor.

@@ -4,8 +4,9 @@
 #include "ops/plan.h"
 
 typedef enum {
-  USED_AS_VALUE = 1 << 0,  // a tensor's data, or a plain integer
-  USED_AS_SIZE = 1 << 1,   // a tensor's shape, or an integer that may vary
+  USED_AS_VALUE = 1 << 0,       // a tensor's data, or a plain integer
+  USED_AS_SIZE = 1 << 1,        // a tensor's shape, or an integer that may vary
+  USED_AS_CONTIGUOUS = 1 << 2,  // a tensor that was asked whether it is contiguous, and is
 } Usage;
 
 typedef struct Argument {

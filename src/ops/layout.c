@@ -1,4 +1,5 @@
-// layout.c: the strides of results. They are metadata alone: no program depends on them.
+// layout.c: the strides of results. They are metadata alone: no program depends on them, unless its lowering asks
+// arg_is_contiguous.
 #include <string.h>
 
 #include "ops/args.h"
@@ -15,6 +16,13 @@ static bool is_dense_in_order(const View *view, const int64_t *order) {
   strides_for_order(view->rank, view->sizes, order, strides);
   return view_numel(view) == 0 ||
          view_same_elements(view, &(View){view->dtype, view->rank, view->sizes, strides, view->offset});
+}
+
+bool arg_is_contiguous(Args *args, int index) {
+  Argument *tensor = args_at(args, index);
+  if (args->is_planning && tensor->kind == ARG_TENSOR && is_dense_in_order(&tensor->view, NULL))
+    tensor->usage |= USED_AS_CONTIGUOUS;
+  return (tensor->usage & USED_AS_CONTIGUOUS) != 0;
 }
 
 static bool has_sizes(const View *view, int rank, const int64_t *sizes) {
