@@ -1,4 +1,6 @@
-// matmul.c: matrix products.
+// matmul.c: products of matrices and vectors.
+#include <math.h>
+
 #include "ops/args.h"
 
 // In the compute dtype. The operands are the argument at the index and the next.
@@ -14,34 +16,183 @@ static Val product(Builder *b, Args *args, int index, int rank) {
   return v_matmul(b, x, y);
 }
 
-// beta * self + alpha * term, where self is argument 0, beta 3 and alpha 4. A beta of 0 ignores even NaN in self.
-static Val accumulate(Builder *b, Args *args, Val term) {
-  DType dtype = arg_dtype(args, 1), compute = val_dtype(term);
-  REQUIRE(b, arg_dtype(args, 0) == dtype, "self and the factors must have the same dtype, but got %s and %s",
-          dtype_name(arg_dtype(args, 0)), dtype_name(dtype));
+static Val matrix_times_vector(Builder *b, Args *args, int index) {
+  Val matrix = arg_tensor(args, index), vector = arg_tensor(args, index + 1);
+  REQUIRE(b, val_rank(matrix) == 2 && val_rank(vector) == 1, "expected a matrix and a vector, but got %dD and %dD",
+          val_rank(matrix), val_rank(vector));
+  REQUIRE(b, size_eq(b, val_size(b, matrix, 1), val_size(b, vector, 0)), "size mismatch, got %s and %s",
+          shape_text(b, val_shape(matrix)), shape_text(b, val_shape(vector)));
+  check_same_dtype(b, matrix, vector);
+  return v_einsum(b, "ij,j->i", matrix, vector);
+}
+
+// beta * self + alpha * term in the dtype of term, where self is argument 0 and alpha follows beta. A beta of 0 ignores
+// even NaN in self.
+static Val weighted_sum(Builder *b, Args *args, Val term, int beta) {
+  DType compute = val_dtype(term);
   Val self = v_expand_loosely(b, arg_as(args, 0, compute), val_shape(term));
-  if (!arg_equals(args, 4, 1)) term = v_mul(b, term, arg_scalar(args, 4, compute));
-  if (arg_equals(args, 3, 0)) return v_cast(b, term, dtype);
-  if (!arg_equals(args, 3, 1)) self = v_mul(b, self, arg_scalar(args, 3, compute));
-  return v_cast(b, v_add(b, term, self), dtype);
+  if (!arg_equals(args, beta + 1, 1)) term = v_mul(b, term, arg_scalar(args, beta + 1, compute));
+  if (arg_equals(args, beta, 0)) return term;
+  if (!arg_equals(args, beta, 1)) self = v_mul(b, self, arg_scalar(args, beta, compute));
+  return v_add(b, term, self);
+}
+
+// The same for a schema that begins (self, factor, factor, beta, alpha).
+static Val accumulate(Builder *b, Args *args, Val term) {
+  REQUIRE(b, arg_dtype(args, 0) == arg_dtype(args, 1),
+          "self and the factors must have the same dtype, but got %s and %s", dtype_name(arg_dtype(args, 0)),
+          dtype_name(arg_dtype(args, 1)));
+  return weighted_sum(b, args, term, 3);
+}
+
+static Val round_to_self(Builder *b, Args *args, Val result) { return v_cast(b, result, arg_dtype(args, 0)); }
+
+// The out_dtype argument follows the two factors.
+static Val round_to_out_dtype(Builder *b, Args *args, Val result, int index) {
+  DType wanted = arg_dtype(args, index), given = arg_dtype(args, index - 1);
+  REQUIRE(b, wanted == given || (wanted == DTYPE_F32 && dtype_in(given, HALVES)),
+          "out_dtype must be the same as input dtype or fp32 for fp16/bf16 inputs");
+  return v_cast(b, result, wanted);
+}
+
+static Val accumulate_to_out_dtype(Builder *b, Args *args, int rank) {
+  REQUIRE(b, arg_dtype(args, 0) == arg_dtype(args, 1) || arg_dtype(args, 0) == arg_dtype(args, 3),
+          "self dtype must match either out_dtype or that of the factors");
+  return round_to_out_dtype(b, args, weighted_sum(b, args, product(b, args, 1, rank), 4), 3);
 }
 
 // mm(Tensor self, Tensor mat2) -> Tensor
-static Val lower_mm(Builder *b, Args *args) { return v_cast(b, product(b, args, 0, 2), arg_dtype(args, 0)); }
+static Val lower_mm(Builder *b, Args *args) { return round_to_self(b, args, product(b, args, 0, 2)); }
+
+// mm.dtype(Tensor self, Tensor mat2, ScalarType out_dtype) -> Tensor
+static Val lower_mm_dtype(Builder *b, Args *args) { return round_to_out_dtype(b, args, product(b, args, 0, 2), 2); }
 
 // bmm(Tensor self, Tensor mat2) -> Tensor
-static Val lower_bmm(Builder *b, Args *args) { return v_cast(b, product(b, args, 0, 3), arg_dtype(args, 0)); }
+static Val lower_bmm(Builder *b, Args *args) { return round_to_self(b, args, product(b, args, 0, 3)); }
+
+// bmm.dtype(Tensor self, Tensor mat2, ScalarType out_dtype) -> Tensor
+static Val lower_bmm_dtype(Builder *b, Args *args) { return round_to_out_dtype(b, args, product(b, args, 0, 3), 2); }
+
+// mv(Tensor self, Tensor vec) -> Tensor
+static Val lower_mv(Builder *b, Args *args) { return round_to_self(b, args, matrix_times_vector(b, args, 0)); }
 
 // addmm(Tensor self, Tensor mat1, Tensor mat2, *, Scalar beta=1, Scalar alpha=1) -> Tensor
-static Val lower_addmm(Builder *b, Args *args) { return accumulate(b, args, product(b, args, 1, 2)); }
+static Val lower_addmm(Builder *b, Args *args) {
+  return round_to_self(b, args, accumulate(b, args, product(b, args, 1, 2)));
+}
+
+// addmm.dtype(Tensor self, Tensor mat1, Tensor mat2, ScalarType out_dtype, *, Scalar beta=1, Scalar alpha=1) -> Tensor
+static Val lower_addmm_dtype(Builder *b, Args *args) { return accumulate_to_out_dtype(b, args, 2); }
+
+// _addmm_activation(Tensor self, Tensor mat1, Tensor mat2, *, Scalar beta=1, Scalar alpha=1, bool use_gelu=False)
+static Val lower_addmm_activation(Builder *b, Args *args) {
+  Val x = v_widen(b, lower_addmm(b, args));
+  if (!arg_bool(args, 5)) return round_to_self(b, args, v_max(b, x, v_like(b, x, 0)));
+  check_dtype(b, val_dtype(x), FLOATS);
+  Val erf = v_unary(b, "chlo.erf", v_times(b, x, M_SQRT1_2));
+  return round_to_self(b, args, v_mul(b, v_times(b, x, 0.5), v_plus(b, erf, 1)));
+}
 
 // baddbmm(Tensor self, Tensor batch1, Tensor batch2, *, Scalar beta=1, Scalar alpha=1) -> Tensor
-static Val lower_baddbmm(Builder *b, Args *args) { return accumulate(b, args, product(b, args, 1, 3)); }
+static Val lower_baddbmm(Builder *b, Args *args) {
+  return round_to_self(b, args, accumulate(b, args, product(b, args, 1, 3)));
+}
+
+// baddbmm.dtype(Tensor self, Tensor batch1, Tensor batch2, ScalarType out_dtype, *, Scalar beta=1, Scalar alpha=1)
+static Val lower_baddbmm_dtype(Builder *b, Args *args) { return accumulate_to_out_dtype(b, args, 3); }
+
+// addbmm(Tensor self, Tensor batch1, Tensor batch2, *, Scalar beta=1, Scalar alpha=1) -> Tensor
+static Val lower_addbmm(Builder *b, Args *args) {
+  return round_to_self(b, args, accumulate(b, args, v_sum(b, product(b, args, 1, 3), DIM_BIT(0))));
+}
+
+// addmv(Tensor self, Tensor mat, Tensor vec, *, Scalar beta=1, Scalar alpha=1) -> Tensor
+static Val lower_addmv(Builder *b, Args *args) {
+  return round_to_self(b, args, accumulate(b, args, matrix_times_vector(b, args, 1)));
+}
+
+// addr(Tensor self, Tensor vec1, Tensor vec2, *, Scalar beta=1, Scalar alpha=1) -> Tensor
+static Val lower_addr(Builder *b, Args *args) {
+  DType dtype = args_result_type(args, 7);
+  if (builder_failed(b)) return val_poison();
+  for (int i = 3; i < 5; i++) {
+    REQUIRE(b, arg_dtype(args, i) != DTYPE_BOOL || dtype == DTYPE_BOOL,
+            "a Boolean beta or alpha needs a Boolean result");
+    REQUIRE(b, dtype_is_integral(arg_dtype(args, i)) || !dtype_is_integral(dtype),
+            "For integral input tensors, beta and alpha must not be floating point numbers");
+  }
+  Val x = v_widen(b, arg_as(args, 1, dtype)), y = v_widen(b, arg_as(args, 2, dtype));
+  REQUIRE(b, val_rank(x) == 1 && val_rank(y) == 1, "expected 1D vectors, but got %dD and %dD", val_rank(x),
+          val_rank(y));
+  return v_cast(b, weighted_sum(b, args, v_mul(b, v_unsqueeze(b, x, 1), y), 3), dtype);
+}
+
+static Val inner_product(Builder *b, Val x, Val y) {
+  REQUIRE(b, val_rank(x) == 1 && val_rank(y) == 1, "1D tensors expected, but got %dD and %dD tensors", val_rank(x),
+          val_rank(y));
+  check_same_dtype(b, x, y);
+  REQUIRE(b, shape_eq(b, val_shape(x), val_shape(y)), "inconsistent tensor size, got %s and %s",
+          shape_text(b, val_shape(x)), shape_text(b, val_shape(y)));
+  return v_cast(b, v_sum(b, v_mul(b, v_widen(b, x), v_widen(b, y)), DIM_BIT(0)), val_dtype(x));
+}
+
+// dot(Tensor self, Tensor tensor) -> Tensor
+static Val lower_dot(Builder *b, Args *args) { return inner_product(b, arg_tensor(args, 0), arg_tensor(args, 1)); }
+
+// vdot(Tensor self, Tensor other) -> Tensor
+static Val lower_vdot(Builder *b, Args *args) {
+  return inner_product(b, v_conj(b, arg_tensor(args, 0)), arg_tensor(args, 1));
+}
+
+// _int_mm(Tensor self, Tensor mat2) -> Tensor
+static Val lower_int_mm(Builder *b, Args *args) {
+  Val x = arg_tensor(args, 0), y = arg_tensor(args, 1);
+  REQUIRE(b, dtype_in(val_dtype(x), DTYPE_BIT(DTYPE_I8) | DTYPE_BIT(DTYPE_U8)) && val_dtype(y) == DTYPE_I8,
+          "expected int8 matrices, but got %s and %s", dtype_name(val_dtype(x)), dtype_name(val_dtype(y)));
+  REQUIRE(b, val_rank(x) == 2 && val_rank(y) == 2 && size_eq(b, val_size(b, x, 1), val_size(b, y, 0)),
+          "mat1 and mat2 shapes cannot be multiplied (%s and %s)", shape_text(b, val_shape(x)),
+          shape_text(b, val_shape(y)));
+  return v_matmul(b, v_cast(b, x, DTYPE_I32), v_cast(b, y, DTYPE_I32));
+}
+
+// Element i of the result is element (i + shift) % 3 of x.
+static Val cycle(Builder *b, Val x, int dim, int shift) {
+  return v_concat(b, VALS(v_narrow(b, x, dim, shift, 3 - shift), v_narrow(b, x, dim, 0, shift)), dim);
+}
+
+// linalg_cross(Tensor self, Tensor other, *, int dim=-1) -> Tensor
+static Val lower_linalg_cross(Builder *b, Args *args) {
+  Val x = arg_tensor(args, 0), y = arg_tensor(args, 1);
+  REQUIRE(b, val_rank(x) == val_rank(y), "inputs must have the same number of dimensions");
+  REQUIRE_OR(ERR_INDEX, b, val_rank(x) > 0, "a dimension was specified, but the tensors have none");
+  int dim = arg_dim(args, 2, val_rank(x));
+  REQUIRE(b, size_is(b, val_size(b, x, dim), 3) && size_is(b, val_size(b, y, dim), 3),
+          "inputs dimension %d must have length 3. Got %s and %s", dim, shape_text(b, val_shape(x)),
+          shape_text(b, val_shape(y)));
+  check_same_dtype(b, x, y);
+  x = v_widen(b, v_unpad(b, x, DIM_BIT(dim)));
+  y = v_widen(b, v_unpad(b, y, DIM_BIT(dim)));
+  Val forward = v_mul(b, cycle(b, x, dim, 1), cycle(b, y, dim, 2));
+  return round_to_self(b, args, v_sub(b, forward, v_mul(b, cycle(b, x, dim, 2), cycle(b, y, dim, 1))));
+}
 
 const OpDef matmul_ops[] = {
     {"mm", lower_mm, NUMBERS},
+    {"mm.dtype", lower_mm_dtype, NUMBERS},
     {"bmm", lower_bmm, NUMBERS},
+    {"bmm.dtype", lower_bmm_dtype, NUMBERS},
+    {"mv", lower_mv, NUMBERS},
     {"addmm", lower_addmm, NUMBERS},
+    {"addmm.dtype", lower_addmm_dtype, NUMBERS},
+    {"_addmm_activation", lower_addmm_activation, REALS},
     {"baddbmm", lower_baddbmm, NUMBERS},
+    {"baddbmm.dtype", lower_baddbmm_dtype, NUMBERS},
+    {"addbmm", lower_addbmm, NUMBERS},
+    {"addmv", lower_addmv, NUMBERS},
+    {"addr", lower_addr, NUMBERS | BOOLS, CASTS_OUT},
+    {"dot", lower_dot, NUMBERS},
+    {"vdot", lower_vdot, NUMBERS},
+    {"_int_mm", lower_int_mm},
+    {"linalg_cross", lower_linalg_cross, NUMBERS, DISJOINT},
     {0},
 };
