@@ -16,6 +16,8 @@ static Val lower_masked_fill(Builder *b, Args *args) {
   Val value = arg_scalar(args, 2, arg_dtype(args, 0));
   REQUIRE(b, val_rank(value) == 0, "only supports a 0-dimensional value tensor, but got tensor with %d dimension(s).",
           val_rank(value));
+  if (arg_is_tensor(args, 2) && dtype_is_complex(arg_dtype(args, 2)) && dtype_in(arg_dtype(args, 0), REALS))
+    v_check(b, equals(b, v_imag(b, arg_tensor(args, 2)), 0), ERR_RUNTIME, "a complex value cannot fill a real tensor");
   return v_select(b, arg_tensor(args, 1), value, arg_tensor(args, 0));
 }
 
@@ -70,6 +72,22 @@ static Val lower_equal(Builder *b, Args *args) {
   return v_all(b, v_eq(b, arg_tensor(args, 0), arg_tensor(args, 1)));
 }
 
+static Val measure_truth(Builder *b, Args *args) {
+  Val x = arg_tensor(args, 0);
+  REQUIRE(b, size_is(b, shape_numel(b, val_shape(x)), 1), "Boolean value of a Tensor of shape %s is ambiguous",
+          shape_text(b, val_shape(x)));
+  return v_cast(b, v_all(b, v_cast(b, x, DTYPE_BOOL)), DTYPE_I64);
+}
+
+// _assert_async.msg(Tensor self, str assert_msg) -> ()
+// It waits, as on the CPU: a check on the device runs only if something needs the op's result, and this one has none.
+static Val lower_assert(Builder *b, Args *args) {
+  const char *message = arg_string(args, 1);
+  REQUIRE(b, !size_is(b, arg_measured(args), 0), "%s",
+          message && *message ? message : "Expected Tensor with single nonzero value, but got zero");
+  return val_tuple(b, NO_VALS);
+}
+
 const OpDef compare_ops[] = {
     {"eq.Tensor|Scalar", .flags = EXACT, .binary = v_eq},
     {"ne.Tensor|Scalar", .flags = EXACT, .binary = v_ne},
@@ -92,5 +110,6 @@ const OpDef compare_ops[] = {
     {"isposinf", .unary = is_positive_infinity},
     {"isneginf", .unary = is_negative_infinity},
     {"equal", lower_equal},
+    {"_assert_async.default|msg", lower_assert, .measure = measure_truth},
     {0},
 };

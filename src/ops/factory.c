@@ -37,6 +37,7 @@ static Val progression(Builder *b, double start, double end, double step, double
 }
 
 static Val arange_of_floats(Builder *b, double start, double end, double step, DType dtype) {
+  REQUIRE_OR(ERR_VALUE, b, dtype != DTYPE_I64 || step == 0 || trunc(step) != 0, "step must be nonzero as an integer");
   if (dtype == DTYPE_I64) start = trunc(start), end = trunc(end), step = trunc(step);
   return progression(b, start, end, step, ceil((end - start) / step), dtype);
 }

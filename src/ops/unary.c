@@ -150,6 +150,7 @@ const OpDef unary_ops[] = {
     {"signbit", .dtypes = BOOLS | REALS, .unary = has_sign_bit},
     {"angle", .dtypes = INEXACT, TO_FLOAT, .unary = angle},
     {"_conj_physical", .flags = EXACT, .unary = v_conj},
+    {"conj_physical_", .flags = EXACT, .unary = v_conj},
     {"conj_physical.out", .flags = EXACT, .unary = v_conj},
     {"ceil", .dtypes = REALS, .unary = round_up},
     {"floor", .dtypes = REALS, .unary = round_down},
