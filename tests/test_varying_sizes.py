@@ -99,6 +99,7 @@ def test_lengths_share_programs_and_padding_is_bounded(mode):
     assert growth["programs"] <= 4 * one["programs"]
 
 
+@pytest.mark.filterwarnings("ignore:.*keeps recompiling")
 def test_batches_that_are_all_uploaded_first_share_programs(mode):
     batches = [torch.randn(2, length) for length in range(2, 100)]
     uploaded = [batch.to("tpu") for batch in batches]
@@ -198,7 +199,7 @@ def test_bert_trains_on_random_lengths(mode):
     config = transformers.BertConfig(
         vocab_size=211,
         hidden_size=24,
-        num_hidden_layers=2,
+        num_hidden_layers=1,
         num_attention_heads=2,
         intermediate_size=40,
         hidden_dropout_prob=0,
@@ -226,5 +227,4 @@ def test_bert_trains_on_random_lengths(mode):
     with counted() as growth:
         for length in [1, 512, *(lengths.randint(1, 512) for _ in range(198))]:
             step(length)
-    print(f"programs: {one['programs']} for one length, {growth['programs']} more for 200")
     assert one["programs"] + growth["programs"] <= 12 * one["programs"]

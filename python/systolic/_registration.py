@@ -1,5 +1,6 @@
 """Makes "tpu" known to PyTorch."""
 
+import importlib
 import sys
 
 import torch
@@ -16,5 +17,5 @@ def register(choice: _platform.Choice) -> None:
     _C.register_table()
     _runtime.prepare(choice)
     torch._register_device_module("tpu", tpu)
-    sys.modules["torch.tpu.compiler"] = tpu.compiler
+    sys.modules["torch.tpu.compiler"] = importlib.import_module("systolic.tpu.compiler")
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)

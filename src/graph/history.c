@@ -249,7 +249,7 @@ static DimSet choose_padding(Record *site, uint8_t birthplace, const View *view)
     DimSet dims = changed_length(site->last.items + at, view, site->changed);
     if (dims && (!changed || __builtin_popcountll(dims) < __builtin_popcountll(changed))) changed = dims;
   }
-  site->sightings = changed && changed == site->changed ? site->sightings + 1 : 0;
+  site->sightings = changed && changed == site->changed ? site->sightings + 1 : 2;
   site->changed = changed;
 
   for (int d = 0; site->last.count < MANY_VALUES * view->rank && d < view->rank; d++) VECTOR_PUSH(site->last, 0);

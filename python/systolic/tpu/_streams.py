@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import NoReturn, Self
+from typing import Self, cast
 
 import torch
 
@@ -53,7 +53,12 @@ class Stream(torch.Stream):
         return (0, 0)
 
 
-class Event(torch.Event):
+class _EventType(type):
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, torch.Event) and instance.device.type == "tpu"
+
+
+class Event(torch.Event, metaclass=_EventType):
     """A point in the device's work. `elapsed_time` is between two completions as the host saw them."""
 
     def __new__(
@@ -63,17 +68,10 @@ class Event(torch.Event):
         interprocess: bool = False,
         external: bool = False,
     ) -> Self:
-        """Makes an event that has not been recorded."""
-        return super().__new__(cls, "tpu", enable_timing=enable_timing, blocking=blocking, interprocess=interprocess)  # type: ignore[call-arg]
-
-    def ipc_handle(self) -> NoReturn:
-        """Raises NotImplementedError."""
-        raise NotImplementedError("tpu events cannot be shared between processes; use a collective")
-
-    @classmethod
-    def from_ipc_handle(cls, device: object, ipc_handle: object) -> NoReturn:
-        """Raises NotImplementedError."""
-        raise NotImplementedError("tpu events cannot be shared between processes; use a collective")
+        """Makes a plain torch.Event, because `elapsed_time` refuses an instance of a subclass."""
+        return cast(
+            "Self", torch.Event("tpu", enable_timing=enable_timing, blocking=blocking, interprocess=interprocess)
+        )
 
 
 def _stream_with_id(stream_id: int) -> Stream:

@@ -1,0 +1,102 @@
+"""`import torch` registers the device and does no more; a broken installation says so in one message."""
+
+import pytest
+
+from tests.support import run_python
+
+
+def test_importing_only_registers():
+    result = run_python(
+        """
+        import os, sys, torch
+
+        assert torch.accelerator.current_accelerator() == torch.device("tpu")
+        assert torch.accelerator.is_available() and torch.accelerator.device_count() == 1
+        assert not {"torch._dynamo", "sympy", "jax", "libtpu"} & set(sys.modules)
+        assert len(os.listdir("/proc/self/task")) == 1
+        torch.manual_seed(0)
+        assert not torch.tpu.is_initialized()
+        assert "pjrt" not in open("/proc/self/maps").read()
+        """,
+        {"OPENBLAS_NUM_THREADS": "1"},
+    )
+    assert result.stderr == ""
+
+
+def test_cpu_programs_do_not_start_the_runtime():
+    result = run_python(
+        """
+        import torch
+
+        model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Dropout())
+        optimizer = torch.optim.AdamW(model.parameters())
+        for (x,) in torch.utils.data.DataLoader(torch.utils.data.TensorDataset(torch.randn(4, 4)), 2):
+            model(x).sum().backward()
+            optimizer.step()
+        with torch.random.fork_rng():
+            torch.testing.assert_close(torch.compile(torch.sin, backend="aot_eager")(x), x.sin())
+        assert not torch.tpu.is_initialized()
+        """
+    )
+    assert "Systolic" not in result.stderr
+
+
+def test_the_first_use_says_once_that_this_is_the_host():
+    result = run_python("import torch; torch.ones(1, device='tpu').cpu(); torch.ones(2).tpu().cpu()")
+    assert len(result.stderr.splitlines()) == 1
+    assert "CPU" in result.stderr
+
+
+def test_off_registers_nothing():
+    code = "import torch; assert not hasattr(torch, 'tpu') and not torch.accelerator.is_available()"
+    assert run_python(code, {"TORCH_TPU_PLATFORM": "off"}).stderr == ""
+
+
+@pytest.mark.parametrize(
+    ("variable", "value"),
+    [
+        ("TPU_LIBRARY_PATH", "/no/such/plugin.so"),
+        ("TPU_LIBRARY_PATH", __file__),
+        ("TORCH_TPU_DEFER_AND_FUSE", "perhaps"),
+        ("TORCH_TPU_MEMORY_LIMIT", "plenty"),
+    ],
+)
+def test_a_bad_setting_is_named_at_the_first_use(variable, value):
+    code = """
+        import torch
+
+        assert torch.ones(2).sum() == 2
+        try:
+            torch.ones(2, device="tpu")
+        except (RuntimeError, ValueError) as error:
+            print(error)
+        """
+    (message,) = run_python(code, {variable: value}).stdout.splitlines()
+    assert variable in message
+    assert value in message
+
+
+def test_another_torch_version_gives_one_message():
+    result = run_python(
+        """
+        import systolic._build_info
+
+        systolic._build_info.TORCH_VERSION = "1.9.0"
+        import torch
+
+        assert not hasattr(torch, "tpu") and torch.ones(2).sum() == 2
+        """
+    )
+    assert result.stderr.count("built for torch 1.9.0") == 1
+    assert "pip install torch==1.9.0" in result.stderr
+
+
+@pytest.mark.parametrize("module", ["systolic.testing", "systolic.recording", "systolic.tpu"])
+def test_a_module_of_ours_may_be_imported_before_torch(module):
+    result = run_python(f"import {module}, torch; assert torch.ones(2, device='tpu').sum().item() == 2")
+    assert "Warning" not in result.stderr
+
+
+def test_exit_with_work_and_compiles_pending():
+    code = "import torch; x = torch.ones(9, device='tpu'); kept = [x.sin(), x.cos().exp(), x.sum()]"
+    run_python(code, {"TORCH_TPU_TIER2_COMPILATION_CACHE": "disabled"})

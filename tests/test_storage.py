@@ -1,0 +1,106 @@
+"""A storage keeps PyTorch's contract about bytes, though it holds a typed, shaped and perhaps padded value."""
+
+import copy
+import io
+import pickle
+
+import pytest
+import safetensors.torch
+import torch
+from torch import nn
+
+from systolic import testing
+from tests.support import run_python
+
+pytestmark = pytest.mark.usefixtures("mode")
+
+
+def storage_bytes(tensor):
+    return tensor.untyped_storage().cpu().tolist()
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int16, torch.bfloat16, torch.float64, torch.complex64])
+def test_the_bytes_are_the_cpus(dtype):
+    x = (torch.randn(2, 3, 4) * 3).to(dtype).permute(2, 0, 1)
+    assert x.to("tpu").stride() == x.stride()
+    assert storage_bytes(x.to("tpu")) == storage_bytes(x)
+    assert storage_bytes(testing.upload_padded(x, [1])) == storage_bytes(x.contiguous())
+
+
+def test_a_storage_is_copied_and_sliced_as_bytes():
+    x = torch.arange(6, dtype=torch.int32)
+    target = torch.zeros(3, 2).to("tpu")
+    target.untyped_storage().copy_((x.to("tpu") * 1).untyped_storage())
+    assert torch.equal(target.view(torch.int32).cpu(), x.view(3, 2))
+    assert target.untyped_storage()[4:12].cpu().tolist() == x.untyped_storage()[4:12].tolist()
+
+
+def test_a_storage_is_resized_to_zero_and_back():
+    x = torch.arange(1024.0).to("tpu")
+    view, storage, before = x[2:6], x.untyped_storage(), torch.accelerator.memory_allocated()
+    storage.resize_(0)
+    assert torch.accelerator.memory_allocated() == before - 4096
+    with pytest.raises(RuntimeError, match="resize the storage"):
+        view + 1
+    storage.resize_(4096)
+    x.copy_(torch.arange(1024.0) * 2)
+    assert view.tolist() == [4, 6, 8, 10]
+
+
+def test_resizing_keeps_the_leading_elements():
+    x = torch.arange(6.0).view(2, 3).to("tpu")
+    x.resize_(3, 4)
+    assert x.flatten()[:6].tolist() == list(range(6))
+    x.untyped_storage().resize_(10)
+    assert x.as_strided((2,), (1,)).tolist() == [0, 1]
+
+
+def test_addresses_are_stable_and_disjoint():
+    tensors = [torch.ones(n, device="tpu") * 2 for n in (1, 1000, 3, 512)]
+    addresses = [t.data_ptr() for t in tensors]
+    for tensor in tensors:
+        tensor.add_(1).cpu()
+    assert [t.data_ptr() for t in tensors] == addresses
+    assert tensors[1][10:].data_ptr() == addresses[1] + 40
+    spans = sorted((t.data_ptr(), t.data_ptr() + t.nbytes) for t in tensors)
+    assert all(0 < start < end <= after for (start, end), (after, _) in zip(spans, spans[1:], strict=False))
+
+
+def through_torch_save(value, **options):
+    file = io.BytesIO()
+    torch.save(value, file)
+    file.seek(0)
+    return torch.load(file, **options)
+
+
+@pytest.mark.parametrize("round_trip", [copy.deepcopy, through_torch_save])
+def test_copies_keep_values_devices_and_aliasing(round_trip):
+    base = torch.arange(12.0).view(3, 4).to("tpu") + 1
+    whole, column = round_trip([base, base[:, 1]])
+    whole.mul_(2)
+    assert whole.device == base.device
+    assert (column.tolist(), base[:, 1].tolist()) == ([4, 12, 20], [2, 6, 10])
+
+
+def test_pickle_safetensors_and_map_location():
+    x = torch.randn(3, 4)
+    assert torch.equal(pickle.loads(pickle.dumps(x.to("tpu"))).cpu(), x)
+    assert torch.equal(safetensors.torch.load(safetensors.torch.save({"x": x.to("tpu")}))["x"], x)
+    assert torch.equal(through_torch_save(x.to("tpu"), map_location="cpu"), x)
+    assert torch.equal(through_torch_save(x, map_location="tpu").mul(2).cpu(), x * 2)
+
+
+def test_a_checkpoint_opens_without_systolic(tmp_path):
+    torch.save({"x": torch.arange(3).to("tpu")}, tmp_path / "x.pt")
+    code = "import sys, torch; print(torch.load(sys.argv[1], map_location='cpu')['x'].tolist())"
+    assert run_python(code, {"TORCH_TPU_PLATFORM": "off"}, args=[tmp_path / "x.pt"]).stdout == "[0, 1, 2]\n"
+
+
+def test_moving_a_module_keeps_its_parameters_and_their_ties():
+    model = nn.Sequential(nn.Embedding(5, 2), nn.Linear(2, 5, bias=False))
+    shared = model[1].weight = model[0].weight
+    for device in ("tpu", "cpu"):
+        model.to(device)
+        assert model[0].weight is shared
+        assert model[1].weight is shared
+        assert shared.device.type == device
