@@ -12,10 +12,11 @@ def register(choice: _platform.Choice) -> None:
     """Called once, at the end of `import torch`."""
     # Loading the extension registers its hooks under this name.
     torch.utils.rename_privateuse1_backend("tpu")
-    from systolic import _C, _runtime, tpu
+    from systolic import _C, _precision, _runtime, tpu
 
     _C.register_table()
     _runtime.prepare(choice)
+    _precision.register()
     torch._register_device_module("tpu", tpu)
     sys.modules["torch.tpu.compiler"] = importlib.import_module("systolic.tpu.compiler")
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)

@@ -1,0 +1,73 @@
+"""The precision of float32 products, and its emulation on the host."""
+
+import pytest
+import torch
+
+from systolic import _C, _platform, _precision, _runtime
+from tests.support import run_python
+
+Precision = torch.tpu.Precision
+
+
+@pytest.fixture
+def restored():
+    yield
+    torch._C._set_float32_matmul_precision("highest")
+    _C.set_default_precision(Precision.DEFAULT.value)
+
+
+def test_the_device_starts_at_medium_and_the_cpu_at_highest():
+    assert _C.precision() == Precision.DEFAULT.value
+    assert torch.get_float32_matmul_precision() == "highest"
+
+
+@pytest.mark.parametrize(("name", "level"), list(zip(["medium", "high", "highest"], Precision, strict=True)))
+def test_the_device_follows_pytorchs_setter(restored, name, level):
+    torch.set_float32_matmul_precision(name)
+    assert torch.get_float32_matmul_precision() == name
+    with torch.tpu.precision(Precision.HIGH):
+        assert _C.precision() == Precision.HIGH.value
+    assert _C.precision() == level.value
+
+
+@pytest.mark.filterwarnings("ignore:.*is not one of")
+def test_an_unknown_name_changes_nothing(restored):
+    torch.set_float32_matmul_precision("high")
+    torch.set_float32_matmul_precision("utmost")
+    assert _C.precision() == Precision.HIGH.value
+
+
+def test_slower_precisions_warn_once_on_a_tpu_and_never_on_the_host(restored, monkeypatch, recwarn):
+    monkeypatch.setattr(_precision, "_has_warned", False)
+    for kind, count in [("host", 0), ("tpu", 1)]:
+        monkeypatch.setattr(_runtime, "_choice", _platform.Choice(kind, "a test says so"))
+        for name in ["medium", "high", "highest"]:
+            torch.set_float32_matmul_precision(name)
+        assert len(recwarn) == count
+    assert "3 bfloat16 passes" in str(recwarn[0].message)
+
+
+def test_the_host_computes_in_full_float32(mode):
+    x = torch.randn(32, 32)
+    torch.testing.assert_close((x.to("tpu") @ x.to("tpu")).cpu(), x @ x)
+
+
+def test_emulation_rounds_products_but_not_linear_algebra():
+    code = """
+        import torch
+        torch.manual_seed(0)
+        x = torch.randn(160, 160)
+        on_device = x.to("tpu")
+
+        def error(function):
+            exact = function(x.double())
+            return ((function(on_device).cpu() - exact).norm() / exact.norm()).item()
+
+        torch.testing.assert_close((on_device @ on_device).cpu(), x.bfloat16().float() @ x.bfloat16().float(),
+                                   atol=1e-4, rtol=1e-5)
+        assert error(lambda a: torch.linalg.qr(a).Q) < 1e-4
+        for name, low, high in [("medium", 1e-3, 1e-2), ("high", 2e-6, 3e-5), ("highest", 0, 1e-6)]:
+            torch.set_float32_matmul_precision(name)
+            assert low < error(lambda a: a @ a) < high, name
+    """
+    run_python(code, {"TORCH_TPU_EMULATE_PRECISION": 1})
