@@ -127,6 +127,7 @@ static Val lower_ormqr(Builder *b, Args *args) {
           "input and other must have the same batch dimensions");
   Shape batch = system_batch(b, vectors, x, left);
   Reflectors q = {matrix_stack(b, vectors, batch), arg_tau(b, args, vectors)};
+  check_dtype(b, val_dtype(x), LINALG_DTYPES);
   x = matrix_stack(b, x, batch);
   x = left ? apply_reflectors(b, q, x, adjoint)
            : matrix_adjoint(b, apply_reflectors(b, q, matrix_adjoint(b, x), !adjoint));
@@ -137,6 +138,6 @@ const OpDef qr_ops[] = {
     {"geqrf", lower_geqrf, LINALG_DTYPES, CASTS_OUT},
     {"linalg_qr", lower_linalg_qr, LINALG_DTYPES},
     {"linalg_householder_product", lower_linalg_householder_product, LINALG_DTYPES, CASTS_OUT},
-    {"ormqr", lower_ormqr, LINALG_DTYPES},
+    {"ormqr", lower_ormqr},
     {0},
 };

@@ -108,9 +108,9 @@ static LeastSquares read_least_squares(Builder *b, Args *args) {
 static Val measure_linalg_lstsq(Builder *b, Args *args) {
   LeastSquares p = read_least_squares(b, args);
   int64_t columns = matrix_columns(b, p.a);
-  if (matrix_rows(b, p.a) <= columns) return v_int(b, DTYPE_I32, 0);
-  if (!p.gives_values) return v_int(b, DTYPE_I32, p.assumes_full_rank);
-  return v_cast(b, v_all(b, v_eq(b, p.rank, v_int(b, DTYPE_I32, columns))), DTYPE_I32);
+  if (matrix_rows(b, p.a) <= columns) return v_int(b, DTYPE_I64, 0);
+  if (!p.gives_values) return v_int(b, DTYPE_I64, p.assumes_full_rank);
+  return v_cast(b, v_all(b, v_eq(b, p.rank, v_int(b, DTYPE_I64, columns))), DTYPE_I64);
 }
 
 // linalg_lstsq(Tensor self, Tensor b, float? rcond=None, *, str? driver=None)

@@ -46,6 +46,8 @@ class NotUnique(Row):
     """Several results are right. `invariants` maps the results, on the CPU, to a list of what all of them share."""
 
     invariants: Callable
+    # Sorts results whose order is arbitrary. It runs on each device, and before the gradients are taken.
+    in_order: Callable = lambda result: result
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,8 +59,35 @@ def _eigh_invariants(values, vectors):
     return [values, vectors.abs()]
 
 
+def _svd_invariants(u, s, vh):
+    count = s.shape[-1]
+    return [(u[..., :count] * s[..., None, :]) @ vh[..., :count, :], s, u.mH @ u, vh @ vh.mH]
+
+
+def _sort_eigenvalues(values):
+    return values.gather(-1, _eigenvalue_order(values))
+
+
+def _eigenvalue_order(values):
+    # Along a direction in which conjugates do not tie.
+    return (values.real + 0.37 * values.imag).argsort()
+
+
+def _sort_eigenpairs(result):
+    values, vectors = result
+    return _sort_eigenvalues(values), vectors.gather(-1, _eigenvalue_order(values)[..., None, :].expand_as(vectors))
+
+
 TABLE = [
     Gap("chalf", "the device has no complex32"),
+    NotUnique(
+        "linalg.eig", "the order and the phases are arbitrary", invariants=_eigh_invariants, in_order=_sort_eigenpairs
+    ),
+    NotUnique(
+        "linalg.eigvals", "the order is arbitrary", invariants=lambda values: [values], in_order=_sort_eigenvalues
+    ),
+    NotUnique("linalg.svd", "a singular vector's sign or phase is arbitrary", invariants=_svd_invariants),
+    NotUnique("svd", "as for linalg.svd", invariants=lambda u, s, v: _svd_invariants(u, s, v.mH)),
     NotUnique("linalg.eigh", "an eigenvector's sign or phase is arbitrary", invariants=_eigh_invariants),
     FaultyCpuOut("nn.functional.avg_pool3d nn.functional.gelu", "the CPU leaves a strided out unwritten"),
 ]

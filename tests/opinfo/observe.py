@@ -6,6 +6,7 @@ import re
 import torch
 from torch.utils._pytree import tree_leaves
 
+from tests.opinfo import known
 from tests.opinfo.device import Placement
 
 
@@ -65,6 +66,8 @@ def invoke(case, placement):
     sample = placement.sample
     inputs = list({id(tensor): tensor for tensor in sample.tensors() if tensor.requires_grad}.values())
     result = case.function(*sample.args, **sample.kwargs)
+    for row in known.rows_for(case, known.NotUnique):
+        result = row.in_order(result)
     if not case.differentiates:
         return tree_leaves(result), []
 
