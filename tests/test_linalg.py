@@ -124,3 +124,8 @@ def test_iterations_end_on_nan():
         on_device(linalg.svdvals, a)
     with pytest.raises(RuntimeError):
         on_device(linalg.eigvals, a)
+
+
+def test_nothing_lies_below_the_diagonal_of_one_element():
+    # The mask folds to a comparison of the constants 0 and -1, which XLA gets wrong unless told that they are signed.
+    assert on_device(lambda a: a.tril(-1), torch.ones(1, 1)).item() == 0

@@ -126,6 +126,9 @@ Val v_complex(Builder *b, Val real, Val imag) {
 }
 
 static Val compare(Builder *b, const char *direction, Val x, Val y) {
+  // Left to infer the type, the host plugin folds a comparison of constants as if they were unsigned.
+  if (dtype_in(promoted(b, x, y), SIGNED_INTS))
+    direction = builder_format(b, "%s, compare_type = #stablehlo<comparison_type SIGNED>", direction);
   return emit_pair(b, "stablehlo.compare", DTYPE_BOOL, x, y, direction);
 }
 
