@@ -183,7 +183,8 @@ void Kernel::call(const Scope &scope, at::ArrayRef<c10::IValue> arguments, int i
   for (size_t i = 0; i < parameters_.size(); i++) {
     auto [source, kind] = parameters_[i];
     args[i] = source < 0 ? CallBuilder::none() : builder.convert(item_of(arguments[source], item), kind);
-    if (has_out_ && kind == Kind::kDtype && args[i].kind == ARG_NONE && (source < 0 || (op_->flags & DTYPE_FROM_OUT)))
+    if (!targets_.empty() && kind == Kind::kDtype && args[i].kind == ARG_NONE &&
+        (source < 0 || (op_->flags & DTYPE_FROM_OUT)))
       args[i] = {ARG_DTYPE, 0, core_dtype(target(0).scalar_type())};
   }
   if (op_->flags & RANDOM) {
