@@ -1,24 +1,18 @@
 // embedding.c: table lookups and their gradients.
-#include "ops/args.h"
-
-static Val read_ids(Builder *b, Args *args, int index) {
-  DType dtype = arg_dtype(args, index);
-  REQUIRE(b, dtype == DTYPE_I64 || dtype == DTYPE_I32, "Expected indices of dtype int64 or int32, but got %s",
-          dtype_name(dtype));
-  return arg_tensor(args, index);
-}
+#include "ops/indexing.h"
+#include "ops/reduction.h"
 
 // embedding(Tensor weight, Tensor indices, SymInt padding_idx=-1, bool scale_grad_by_freq=False, bool sparse=False)
 static Val lower_embedding(Builder *b, Args *args) {
   Val table = arg_tensor(args, 0);
   REQUIRE(b, val_rank(table) == 2, "'weight' must be 2-D");
-  return v_take(b, table, 0, v_checked_index(b, read_ids(b, args, 1), val_size(b, table, 0), false, ERR_INDEX));
+  return v_take(b, table, 0, v_checked_index(b, arg_indices(b, args, 1), val_size(b, table, 0), false, ERR_INDEX));
 }
 
 // embedding_dense_backward(Tensor grad_output, Tensor indices, SymInt num_weights, SymInt padding_idx,
 //     bool scale_grad_by_freq) -> Tensor
 static Val lower_embedding_backward(Builder *b, Args *args) {
-  Val grad = v_widen(b, arg_tensor(args, 0)), ids = read_ids(b, args, 1);
+  Val grad = v_widen(b, arg_tensor(args, 0)), ids = arg_indices(b, args, 1);
   Size rows = arg_size(args, 2);
   // v_scatter skips an id that is out of range.
   ids = v_select(b, v_eq(b, ids, v_int(b, val_dtype(ids), arg_int(args, 3))), v_like(b, ids, -1), ids);
@@ -31,8 +25,18 @@ static Val lower_embedding_backward(Builder *b, Args *args) {
   return v_cast(b, sums, arg_dtype(args, 0));
 }
 
+// embedding_renorm(Tensor self, Tensor indices, float max_norm, float norm_type) -> Tensor
+static Val lower_embedding_renorm(Builder *b, Args *args) {
+  Val table = arg_tensor(args, 0);
+  REQUIRE(b, val_rank(table) == 2, "'weight' must be 2-D");
+  Val ids = v_checked_index(b, v_flatten(b, arg_indices(b, args, 1)), val_size(b, table, 0), true, ERR_INDEX);
+  Val rows = limit_norms(b, args, 3, 2, v_take(b, table, 0, ids), DIM_BIT(1));
+  return v_scatter(b, table, DIM_BIT(0), VALS(ids), rows, COMBINE_ASSIGN);
+}
+
 const OpDef embedding_ops[] = {
     {"embedding", lower_embedding},
     {"embedding_dense_backward", lower_embedding_backward, INEXACT},
+    {"embedding_renorm", lower_embedding_renorm, INEXACT},
     {0},
 };

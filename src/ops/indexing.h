@@ -15,6 +15,8 @@ static inline Val counting(Builder *b, Size count) { return v_iota(b, index_dtyp
 Val arg_indices(Builder *b, Args *args, int index);
 // Whether index is no larger than x in any dimension but those exempt, as gather and scatter require. Raises if not.
 bool check_index_fits(Builder *b, Val index, Val x, DimSet exempt, const char *name);
+// The string argument: sum, prod, amax or amin. It may also be mean, which starts as a sum.
+Combine named_reduction(Builder *b, Args *args, int index);
 
 // How many elements of the mask are true, as an I64 scalar.
 Val count_true(Builder *b, Val mask);
@@ -25,7 +27,7 @@ Val rows_where(Builder *b, Val x, Val mask, Size count, Val fill);
 // For each dimension of the mask, the coordinates of its first count true elements. Past the last of them, the last
 // coordinate is -1.
 Vals true_coordinates(Builder *b, Val mask, Size count);
-// For each of count elements, the run that holds it, given where each run but the first starts.
+// For each of count places, how many of starts are at or before it.
 Val run_of_each(Builder *b, Val starts, Size count);
 
 // Where each value would go in the last dimension of sorted: before its equals, or after them. sorted is a vector, or

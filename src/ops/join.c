@@ -1,20 +1,25 @@
-// join.c: concatenation.
+// join.c: concatenation and stacking.
 #include "ops/args.h"
 
 // For old programs' sake, cat ignores a tensor of shape [0] among others of any shape.
 static bool is_skipped(Builder *b, Val x) { return val_rank(x) == 1 && size_is(b, val_size(b, x, 0), 0); }
 
+static DType common_dtype(Builder *b, Vals all) {
+  DType dtype = val_dtype(all.items[0]);
+  for (int i = 1; i < all.count && dtype != DTYPE_NONE; i++) dtype = dtype_promote(dtype, val_dtype(all.items[i]));
+  if (dtype != DTYPE_NONE) return dtype;
+  builder_fail(b, ERR_RUNTIME, "the tensors' dtypes cannot be promoted to one; cast them first");
+  return DTYPE_F32;
+}
+
 // cat(Tensor[] tensors, int dim=0) -> Tensor
 static Val lower_cat(Builder *b, Args *args) {
   Vals all = arg_tensors(args, 0);
   REQUIRE_OR(ERR_VALUE, b, all.count > 0, "expected a non-empty list of Tensors");
-  DType dtype = val_dtype(all.items[0]);
-  for (int i = 0; i < all.count; i++) {
+  for (int i = 0; i < all.count; i++)
     REQUIRE(b, val_rank(all.items[i]) > 0, "zero-dimensional tensor (at position %d) cannot be concatenated", i);
-    dtype = dtype_promote(dtype, val_dtype(all.items[i]));
-    REQUIRE(b, dtype != DTYPE_NONE, "the tensors' dtypes cannot be promoted to one; cast them first");
-  }
 
+  DType dtype = common_dtype(b, all);
   Val *parts = SCRATCH(b, Val, all.count);
   int count = 0;
   for (int i = 0; i < all.count; i++)
@@ -34,7 +39,25 @@ static Val lower_cat(Builder *b, Args *args) {
   return result_in_format_of(args, v_concat(b, (Vals){count, parts}, dim), 0);
 }
 
+// stack(Tensor[] tensors, int dim=0) -> Tensor
+static Val lower_stack(Builder *b, Args *args) {
+  Vals all = arg_tensors(args, 0);
+  REQUIRE(b, all.count > 0, "expects a non-empty TensorList");
+  Shape first = val_shape(all.items[0]);
+  int dim = arg_dim(args, 1, first.rank + 1);
+  DType dtype = common_dtype(b, all);
+  Val *parts = SCRATCH(b, Val, all.count);
+  for (int i = 0; i < all.count; i++) {
+    REQUIRE(b, shape_eq(b, first, val_shape(all.items[i])),
+            "expects each tensor to be equal size, but got %s at entry 0 and %s at entry %d", shape_text(b, first),
+            shape_text(b, val_shape(all.items[i])), i);
+    parts[i] = v_cast(b, all.items[i], dtype);
+  }
+  return v_stack(b, (Vals){all.count, parts}, dim);
+}
+
 const OpDef join_ops[] = {
     {"cat", lower_cat, .flags = CASTS_OUT | DISJOINT},
+    {"stack", lower_stack, .flags = CASTS_OUT},
     {0},
 };

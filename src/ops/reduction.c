@@ -167,33 +167,20 @@ static Val lower_argmax(Builder *b, Args *args) { return position_of_bound(b, ar
 // argmin(Tensor self, int? dim=None, bool keepdim=False) -> Tensor
 static Val lower_argmin(Builder *b, Args *args) { return position_of_bound(b, args, false); }
 
-// The order is argument 1.
-static Val norm(Builder *b, Args *args, Val x, DimSet dims) {
-  Val size = v_abs(b, v_widen(b, x));
-  bool has_identity = !arg_below(args, 1, 0) && !arg_equals(args, 1, INFINITY);
-  REQUIRE(b, has_identity || !size_is(b, shape_count(b, val_shape(x), dims), 0),
-          "cannot compute the %g norm over an empty dimension, because the operation does not have an identity",
-          arg_example(args, 1));
-  if (arg_equals(args, 1, 2)) return v_sqrt(b, v_sum(b, v_square(b, size), dims));
-  if (arg_equals(args, 1, 1)) return v_sum(b, size, dims);
-  if (arg_equals(args, 1, 0)) return v_sum(b, v_cast(b, v_cast(b, size, DTYPE_BOOL), val_dtype(size)), dims);
-  if (arg_equals(args, 1, INFINITY)) return v_reduce(b, size, dims, COMBINE_MAX);
-  if (arg_equals(args, 1, -INFINITY)) return v_reduce(b, size, dims, COMBINE_MIN);
-  Val order = arg_scalar(args, 1, val_dtype(size));
-  return v_pow(b, v_sum(b, v_pow(b, size, order), dims), v_reciprocal(b, order));
+static void exclusive_or(Builder *b, const Val *x, const Val *y, Val *out, const void *context) {
+  (void)context;
+  *out = v_xor(b, *x, *y);
 }
 
-// linalg_vector_norm(Tensor self, Scalar ord=2, int[1]? dim=None, bool keepdim=False, *, ScalarType? dtype=None)
-static Val lower_vector_norm(Builder *b, Args *args) {
-  Val x = arg_as(args, 0, arg_dtype_or(args, 4, arg_dtype(args, 0)));
-  DimSet dims = reduced_dims(args, 2, val_rank(x));
-  return finish(b, args, 2, norm(b, args, x, dims), dims, dtype_real(val_dtype(x)));
-}
-
-// _foreach_norm.Scalar(Tensor[] self, Scalar ord=2, ScalarType? dtype=None) -> Tensor[]
-static Val lower_foreach_norm(Builder *b, Args *args) {
-  Val x = arg_as(args, 0, arg_dtype_or(args, 2, arg_dtype(args, 0)));
-  return v_cast(b, norm(b, args, x, dims_below(val_rank(x))), dtype_real(val_dtype(x)));
+// hash_tensor(Tensor self, int[1] dim=[], *, bool keepdim=False, int mode=0) -> Tensor
+static Val lower_hash_tensor(Builder *b, Args *args) {
+  REQUIRE(b, arg_int(args, 3) == 0, "Unknown hash_tensor mode: %lld", (long long)arg_int(args, 3));
+  Val x = arg_as(args, 0, dtype_is_float(arg_dtype(args, 0)) ? DTYPE_F64 : DTYPE_I64);
+  DimSet dims = arg_dims(args, 1, val_rank(x));
+  has_elements(b, args, x, dims);
+  Val bits = v_bitcast(b, x, DTYPE_U64);
+  Val hash = v_reduce_with(b, VALS(bits), VALS(v_like(b, bits, 0)), dims, exclusive_or, NULL).items[0];
+  return finish(b, args, 1, hash, dims, DTYPE_U64);
 }
 
 const OpDef reduction_ops[] = {
@@ -221,7 +208,6 @@ const OpDef reduction_ops[] = {
     {"min.dim", lower_min_dim},
     {"argmax", lower_argmax, REALS},
     {"argmin", lower_argmin, REALS},
-    {"linalg_vector_norm", lower_vector_norm, INEXACT},
-    {"_foreach_norm.Scalar", lower_foreach_norm, INEXACT},
+    {"hash_tensor", lower_hash_tensor, BOOLS | REALS},
     {0},
 };

@@ -1,14 +1,76 @@
 // scan.c: running reductions along a dimension.
+#include <math.h>
+
 #include "ops/args.h"
 
-// cumsum(Tensor self, int dim, *, ScalarType? dtype=None) -> Tensor
-static Val lower_cumsum(Builder *b, Args *args) {
+static Val running_total(Builder *b, Args *args, Combine combine) {
   DType dtype = arg_dtype_or(args, 2, dtype_is_integral(arg_dtype(args, 0)) ? DTYPE_I64 : arg_dtype(args, 0));
+  check_dtype(b, dtype, NUMBERS);
   Val x = v_widen(b, arg_as(args, 0, dtype));
-  return v_cast(b, v_scan(b, x, arg_dim(args, 1, val_rank(x)), COMBINE_SUM), dtype);
+  return v_cast(b, v_scan(b, x, arg_dim(args, 1, val_rank(x)), combine), dtype);
+}
+
+// cumsum(Tensor self, int dim, *, ScalarType? dtype=None) -> Tensor
+static Val lower_cumsum(Builder *b, Args *args) { return running_total(b, args, COMBINE_SUM); }
+
+// cumprod(Tensor self, int dim, *, ScalarType? dtype=None) -> Tensor
+static Val lower_cumprod(Builder *b, Args *args) { return running_total(b, args, COMBINE_PRODUCT); }
+
+// Of equal elements, and of NaNs, the index is the latest's.
+static Val running_bound(Builder *b, Args *args, int dim_index, Combine combine) {
+  Val x = arg_tensor(args, 0);
+  int dim = arg_dim(args, dim_index, val_rank(x));
+  Val bound = v_scan(b, x, dim, combine), index = v_iota(b, index_dtype(b, val_size(b, x, dim)), val_shape(x), dim);
+  Val latest = v_scan(b, v_keep(b, v_or(b, v_eq(b, x, bound), v_is_nan(b, x)), index), dim, COMBINE_MAX);
+  return val_tuple(b, VALS(bound, v_cast(b, latest, DTYPE_I64)));
+}
+
+// cummax(Tensor self, int dim) -> (Tensor values, Tensor indices)
+static Val lower_cummax(Builder *b, Args *args) { return running_bound(b, args, 1, COMBINE_MAX); }
+
+// cummin(Tensor self, int dim) -> (Tensor values, Tensor indices)
+static Val lower_cummin(Builder *b, Args *args) { return running_bound(b, args, 1, COMBINE_MIN); }
+
+static Val write_running_bound(Builder *b, Args *args, Combine combine) {
+  Vals results = val_items(b, running_bound(b, args, 3, combine));
+  for (int i = 0; i < 2; i++) {
+    Val result = results.items[i];
+    REQUIRE(b, arg_dtype(args, 1 + i) == val_dtype(result) && shape_eq(b, arg_shape(args, 1 + i), val_shape(result)),
+            "values and indices must have the shape of self, and its dtype and int64");
+    arg_write(args, 1 + i, result);
+  }
+  return val_tuple(b, NO_VALS);
+}
+
+// _cummax_helper(Tensor self, Tensor(a!) values, Tensor(b!) indices, int dim) -> ()
+static Val lower_cummax_helper(Builder *b, Args *args) { return write_running_bound(b, args, COMBINE_MAX); }
+
+// _cummin_helper(Tensor self, Tensor(a!) values, Tensor(b!) indices, int dim) -> ()
+static Val lower_cummin_helper(Builder *b, Args *args) { return write_running_bound(b, args, COMBINE_MIN); }
+
+static void add_logarithms(Builder *b, const Val *x, const Val *y, Val *out, const void *context) {
+  (void)context;
+  Val is_rising = v_lt(b, v_real(b, *x), v_real(b, *y));
+  Val low = v_select(b, is_rising, *x, *y), high = v_select(b, is_rising, *y, *x), least = v_real(b, low);
+  // Two equal infinities have no difference.
+  Val is_settled = v_and(b, v_eq(b, v_abs(b, least), v_like(b, least, INFINITY)), v_eq(b, high, high));
+  *out = v_select(b, is_settled, high, v_add(b, high, v_log1p(b, v_exp(b, v_sub(b, low, high)))));
+}
+
+// _logcumsumexp(Tensor self, int dim) -> Tensor
+static Val lower_logcumsumexp(Builder *b, Args *args) {
+  Val x = v_widen(b, arg_tensor(args, 0));
+  Val sums = v_scan_with(b, x, arg_dim(args, 1, val_rank(x)), v_like(b, x, -INFINITY), add_logarithms, NULL);
+  return v_cast(b, sums, arg_dtype(args, 0));
 }
 
 const OpDef scan_ops[] = {
     {"cumsum", lower_cumsum, .flags = DTYPE_FROM_OUT},
+    {"cumprod", lower_cumprod, .flags = DTYPE_FROM_OUT},
+    {"cummax", lower_cummax, BOOLS | REALS},
+    {"cummin", lower_cummin, BOOLS | REALS},
+    {"_cummax_helper", lower_cummax_helper, BOOLS | REALS},
+    {"_cummin_helper", lower_cummin_helper, BOOLS | REALS},
+    {"_logcumsumexp", lower_logcumsumexp, INEXACT},
     {0},
 };

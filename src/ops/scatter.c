@@ -42,18 +42,19 @@ static Val scatter_into(Builder *b, Args *args, const Destination *to, Val updat
   return val_rank(arg_tensor(args, 0)) ? x : v_squeeze(b, x, DIM_BIT(0));
 }
 
+Combine named_reduction(Builder *b, Args *args, int index) {
+  if (arg_string_is(args, index, "prod")) return COMBINE_PRODUCT;
+  if (arg_string_is(args, index, "amax") || arg_string_is(args, index, "max")) return COMBINE_MAX;
+  if (arg_string_is(args, index, "amin") || arg_string_is(args, index, "min")) return COMBINE_MIN;
+  if (!arg_string_is(args, index, "sum") && !arg_string_is(args, index, "mean"))
+    builder_fail(b, ERR_RUNTIME, "reduce argument must be either sum, prod, mean, amax or amin, got %s",
+                 arg_string(args, index));
+  return COMBINE_SUM;
+}
+
 // Arguments 4 and 5: reduce and include_self.
 static Reduction read_reduction(Builder *b, Args *args) {
-  Reduction how = {COMBINE_SUM, arg_string_is(args, 4, "mean"), !arg_bool(args, 5)};
-  if (arg_string_is(args, 4, "prod"))
-    how.combine = COMBINE_PRODUCT;
-  else if (arg_string_is(args, 4, "amax") || arg_string_is(args, 4, "max"))
-    how.combine = COMBINE_MAX;
-  else if (arg_string_is(args, 4, "amin") || arg_string_is(args, 4, "min"))
-    how.combine = COMBINE_MIN;
-  else if (!how.is_mean && !arg_string_is(args, 4, "sum"))
-    builder_fail(b, ERR_RUNTIME, "reduce argument must be either sum, prod, mean, amax or amin, got %s",
-                 arg_string(args, 4));
+  Reduction how = {named_reduction(b, args, 4), arg_string_is(args, 4, "mean"), !arg_bool(args, 5)};
   if (how.combine == COMBINE_MAX || how.combine == COMBINE_MIN) check_dtype(b, arg_dtype(args, 0), BOOLS | REALS);
   if (how.is_mean) check_dtype(b, arg_dtype(args, 0), NUMBERS);
   return how;
