@@ -33,8 +33,12 @@ Val run_of_each(Builder *b, Val starts, Size count);
 // Where each value would go in the last dimension of sorted: before its equals, or after them. sorted is a vector, or
 // has the leading dimensions of values.
 Val insertion_points(Builder *b, Val sorted, Val values, bool after_equals);
+// x moved along dim by distance places, with the scalar fill coming in at the start.
+static inline Val delayed(Builder *b, Val x, int dim, int64_t distance, Val fill) {
+  Size zero = size_const(b, 0);
+  return v_slice(b, v_pad(b, x, dim, size_const(b, distance), zero, fill), dim, zero, val_size(b, x, dim));
+}
 // Whether each element differs from the one before it along dim. The first is compared with zero.
 static inline Val differs_from_previous(Builder *b, Val x, int dim) {
-  Val shifted = v_pad(b, x, dim, size_const(b, 1), size_const(b, 0), v_like(b, x, 0));
-  return v_ne(b, x, v_slice(b, shifted, dim, size_const(b, 0), val_size(b, x, dim)));
+  return v_ne(b, x, delayed(b, x, dim, 1, v_like(b, x, 0)));
 }

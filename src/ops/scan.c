@@ -1,7 +1,7 @@
 // scan.c: running reductions along a dimension.
 #include <math.h>
 
-#include "ops/args.h"
+#include "ops/indexing.h"
 
 static Val running_total(Builder *b, Args *args, Combine combine) {
   DType dtype = arg_dtype_or(args, 2, dtype_is_integral(arg_dtype(args, 0)) ? DTYPE_I64 : arg_dtype(args, 0));
@@ -57,10 +57,25 @@ static void add_logarithms(Builder *b, const Val *x, const Val *y, Val *out, con
   *out = v_select(b, is_settled, high, v_add(b, high, v_log1p(b, v_exp(b, v_sub(b, low, high)))));
 }
 
+// Sums are kept relative to the running peak. Added as logarithms, large values would be rounded at every step.
+static Val running_logsumexp(Builder *b, Val x, int dim) {
+  Val most = v_like(b, x, dtype_max_float(val_dtype(x))), least = v_neg(b, most);
+  x = v_compact(b, x, dim);
+  Val peak = v_clamp(b, v_scan(b, x, dim, COMBINE_MAX), least, most), sums = v_exp(b, v_sub(b, x, peak));
+  for (int64_t distance = 1; distance < val_extent(b, x, dim); distance *= 2) {
+    Val scale = v_exp(b, v_sub(b, delayed(b, peak, dim, distance, least), peak));
+    sums = v_add(b, sums, v_mul(b, delayed(b, sums, dim, distance, v_like(b, x, 0)), scale));
+  }
+  return v_add(b, peak, v_log(b, sums));
+}
+
 // _logcumsumexp(Tensor self, int dim) -> Tensor
 static Val lower_logcumsumexp(Builder *b, Args *args) {
   Val x = v_widen(b, arg_tensor(args, 0));
-  Val sums = v_scan_with(b, x, arg_dim(args, 1, val_rank(x)), v_like(b, x, -INFINITY), add_logarithms, NULL);
+  int dim = arg_dim(args, 1, val_rank(x));
+  // Which branch of a complex logarithm the CPU takes depends on its adding them in pairs.
+  Val sums = dtype_is_complex(val_dtype(x)) ? v_scan_with(b, x, dim, v_like(b, x, -INFINITY), add_logarithms, NULL)
+                                            : running_logsumexp(b, x, dim);
   return v_cast(b, sums, arg_dtype(args, 0));
 }
 
