@@ -63,7 +63,7 @@ CASES = {
     "geometric": (lambda: blank(torch.int64).geometric_(0.2), stats.geom(0.2)),
     "bernoulli": (lambda: blank(torch.bool).bernoulli_(0.3), stats.bernoulli(0.3)),
     "bernoulli-tensor": (lambda: torch.bernoulli(full(0.8)), stats.bernoulli(0.8)),
-    "dropout": (lambda: torch.native_dropout(full(0.75), 0.25, True)[0].round(), stats.bernoulli(0.75)),
+    "dropout": (lambda: torch.native_dropout(full(0.25), 0.75, True)[0], stats.bernoulli(0.25)),
     "fused_dropout": (lambda: torch._fused_dropout(full(0.25), 0.25)[0], stats.bernoulli(0.25)),
     "rrelu": (lambda: -torch.rrelu(full(-1), 0.25, 0.5, training=True), stats.uniform(0.25, 0.25)),
     "random-range": (lambda: blank(torch.int64).random_(-3, 9), stats.randint(-3, 9)),

@@ -11,6 +11,18 @@ static int asymptotic_terms(Val x) { return is_double(x) ? 10 : 5; }
 
 static Val is_whole(Builder *b, Val x) { return v_eq(b, x, v_floor(b, x)); }
 
+// mvlgamma(Tensor self, int p) -> Tensor
+static Val lower_mvlgamma(Builder *b, Args *args) {
+  REQUIRE(b, arg_dtype(args, 0) != DTYPE_BOOL, "The input tensor may not be a boolean tensor.");
+  Operands in = args_operands(args, 1);
+  int64_t p = arg_int(args, 1);
+  REQUIRE(b, p >= 1, "p has to be greater than or equal to 1");
+  int last = val_rank(in.x);
+  Val shifts = v_times(b, v_iota(b, in.compute, SHAPE(size_const(b, p)), 0), 0.5);
+  Val sum = v_sum(b, log_gamma(b, v_sub(b, v_unsqueeze(b, in.x, last), shifts)), DIM_BIT(last));
+  return operands_round(b, in, v_plus(b, sum, (double)p * (double)(p - 1) * log(M_PI) / 4));
+}
+
 static Val digamma(Builder *b, Val x) {
   Val at_zero = negate_where(b, sign_bit(b, x), v_like(b, x, -INFINITY));
   return v_select(b, equals(b, x, 0), at_zero, v_unary(b, "chlo.digamma", x));
@@ -152,6 +164,7 @@ static Val entropy_term(Builder *b, Val x) {
 
 const OpDef gamma_ops[] = {
     {"lgamma", .dtypes = FLOATS, TO_FLOAT, .unary = log_gamma},
+    {"mvlgamma", lower_mvlgamma, FLOATS, POINTWISE | TO_FLOAT},
     {"digamma", .dtypes = FLOATS, TO_FLOAT, .unary = digamma},
     {"polygamma", lower_polygamma, .flags = POINTWISE},
     {"special_zeta.default|self_scalar|other_scalar", .dtypes = FLOATS, TO_FLOAT, .binary = zeta},
