@@ -132,6 +132,13 @@ Shape arg_sizes(Args *args, int index) { return read_int_sizes(args, args_at(arg
 
 Size arg_size(Args *args, int index) { return only_size(args, arg_sizes(args, index)); }
 
+Size arg_size_item(Args *args, int index, int item) {
+  Argument *ints = args_at(args, index);
+  if (!use(args, ints, ARG_INTS, USED_AS_SIZE)) return size_const(args->b, 1);
+  bool varies = ints->usage == USED_AS_SIZE && !args->is_planning;
+  return varies ? args->slots[ints->first_slot + item] : size_const(args->b, ints->ints[item]);
+}
+
 Size arg_measured(Args *args) { return only_size(args, read_int_sizes(args, args->plan->measured)); }
 
 Ints arg_ints(Args *args, int index) {
@@ -148,6 +155,11 @@ int64_t arg_int_or(Args *args, int index, int64_t otherwise) {
 int64_t arg_int(Args *args, int index) { return arg_int_or(args, index, 0); }
 
 bool arg_bool(Args *args, int index) { return arg_int(args, index) != 0; }
+
+bool arg_wants(Args *args, int index, int item) {
+  Ints mask = arg_ints(args, index);
+  return item < mask.count && mask.items[item];
+}
 
 int arg_count(const Args *args, int index) { return args_at(args, index)->count; }
 

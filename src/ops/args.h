@@ -63,6 +63,8 @@ typedef struct {
 } Ints;
 // None reads as empty.
 Ints arg_ints(Args *args, int index);
+// An item of a bool[] output mask; false past its end.
+bool arg_wants(Args *args, int index, int item);
 // The length of a list of any kind.
 int arg_count(const Args *args, int index);
 // NULL for None.
@@ -72,6 +74,8 @@ bool arg_string_is(const Args *args, int index, const char *text);
 // An integer, or a list of them, that may vary as a size does.
 Size arg_size(Args *args, int index);
 Shape arg_sizes(Args *args, int index);
+// An item of such a list, which may then be of any length.
+Size arg_size_item(Args *args, int index, int item);
 // What the row's measure gave.
 Size arg_measured(Args *args);
 // The key of a RANDOM op, new on each call.

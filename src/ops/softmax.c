@@ -21,6 +21,20 @@ Val softmax_or_zeros(Builder *b, Val x, int dim) {
   return v_keep(b, v_ne(b, peak, v_like(b, peak, -INFINITY)), softmax(b, x, dim));
 }
 
+Val masked_softmax(Builder *b, Val x, Val mask, int64_t mask_type, int dim) {
+  if (!mask) return softmax(b, x, dim);
+  REQUIRE(b, val_dtype(mask) == DTYPE_BOOL, "Mask should be a boolean tensor");
+  REQUIRE(b, mask_type >= MASK_OF_PAIRS && mask_type <= MASK_FULL,
+          "Mask Type should be 0 (src_mask) or 1 (src_key_padding_mask), or 2 (default_mask)");
+  DimSet shared = 0;
+  if (val_rank(mask) == 2 && val_rank(x) == 4 && mask_type != MASK_FULL)
+    shared = DIM_BIT(1) | DIM_BIT(mask_type == MASK_OF_PAIRS ? 0 : 2);
+  REQUIRE(b, shape_eq(b, val_shape(mask), shape_without(val_shape(x), shared)),
+          "a mask of type %lld and shape %s does not fit an input of shape %s", (long long)mask_type,
+          shape_text(b, val_shape(mask)), shape_text(b, val_shape(x)));
+  return softmax(b, v_select(b, v_unsqueeze_dims(b, mask, shared), v_like(b, x, -INFINITY), x), dim);
+}
+
 static DType result_dtype(Args *args) { return arg_bool(args, 2) ? DTYPE_F32 : arg_dtype(args, 0); }
 
 // _softmax(Tensor self, int dim, bool half_to_float) -> Tensor
@@ -51,10 +65,39 @@ static Val lower_log_softmax_backward(Builder *b, Args *args) {
   return v_cast(b, v_sub(b, grad, v_mul(b, v_exp(b, output), total)), arg_dtype(args, 3));
 }
 
+// _safe_softmax(Tensor self, int dim, ScalarType? dtype=None) -> Tensor
+static Val lower_safe_softmax(Builder *b, Args *args) {
+  DType dtype = arg_dtype_or(args, 2, arg_dtype(args, 0));
+  if (!check_dtype(b, dtype, FLOATS)) return val_poison();
+  Val x = arg_as(args, 0, dtype);
+  return v_cast(b, softmax_or_zeros(b, x, arg_dim(args, 1, val_rank(x))), dtype);
+}
+
+// _masked_softmax(Tensor self, Tensor mask, int? dim=None, int? mask_type=None) -> Tensor
+static Val lower_masked_softmax(Builder *b, Args *args) {
+  Val x = arg_tensor(args, 0);
+  int dim = wrap_dim(b, arg_int_or(args, 2, -1), val_rank(x));
+  return v_cast(b, masked_softmax(b, x, arg_tensor(args, 1), arg_int_or(args, 3, MASK_FULL), dim), val_dtype(x));
+}
+
+// _masked_softmax_backward(Tensor grad_output, Tensor output, Tensor mask, int? dim=None) -> Tensor
+static Val lower_masked_softmax_backward(Builder *b, Args *args) {
+  Val grad = v_widen(b, arg_tensor(args, 0)), output = v_widen(b, arg_tensor(args, 1)), mask = arg_tensor(args, 2);
+  REQUIRE(b, val_dtype(mask) == DTYPE_BOOL && shape_eq(b, val_shape(mask), val_shape(grad)),
+          "Mask should be a boolean tensor of the gradient's shape");
+  Val shown = v_not(b, mask);
+  int dim = wrap_dim(b, arg_int_or(args, 3, -1), val_rank(grad));
+  Val expected = v_sum_keepdim(b, v_keep(b, shown, v_mul(b, grad, output)), DIM_BIT(dim));
+  return v_cast(b, v_keep(b, shown, v_mul(b, output, v_sub(b, grad, expected))), arg_dtype(args, 0));
+}
+
 const OpDef softmax_ops[] = {
     {"_softmax", lower_softmax, FLOATS},
     {"_log_softmax", lower_log_softmax, FLOATS},
     {"_softmax_backward_data", lower_softmax_backward, FLOATS},
     {"_log_softmax_backward_data", lower_log_softmax_backward, FLOATS},
+    {"_safe_softmax", lower_safe_softmax},
+    {"_masked_softmax", lower_masked_softmax, FLOATS},
+    {"_masked_softmax_backward", lower_masked_softmax_backward, FLOATS},
     {0},
 };

@@ -5,3 +5,8 @@
 
 // In the compute dtype. A row that is all -inf gives zeros.
 Val softmax_or_zeros(Builder *b, Val x, int dim);
+
+// A mask over attention scores may be [query, key] or [batch, key]. Any other has the shape of its input.
+enum { MASK_OF_PAIRS, MASK_OF_KEYS, MASK_FULL };
+// In the compute dtype, over the elements at which the mask is false. A NULL mask hides nothing.
+Val masked_softmax(Builder *b, Val x, Val mask, int64_t mask_type, int dim);

@@ -89,6 +89,20 @@ TABLE = [
     NotUnique("linalg.svd", "a singular vector's sign or phase is arbitrary", invariants=_svd_invariants),
     NotUnique("svd", "as for linalg.svd", invariants=lambda u, s, v: _svd_invariants(u, s, v.mH)),
     NotUnique("linalg.eigh", "an eigenvector's sign or phase is arbitrary", invariants=_eigh_invariants),
+    Looser(
+        "grid_sampler_2d grid_sampler_3d nn.functional.grid_sample",
+        "the grid's gradient is a sum that cancels, scaled by the image's size",
+        dtypes="f32",
+        variants="grad*",
+        factor=10,
+    ),
+    Looser(
+        "nn.functional.ctc_loss",
+        "the gradient is the exponential of a difference of logarithms near -150",
+        dtypes="f32",
+        variants="grad*",
+        factor=10,
+    ),
     FaultyCpuOut("nn.functional.avg_pool3d nn.functional.gelu", "the CPU leaves a strided out unwritten"),
 ]
 
