@@ -90,6 +90,15 @@ def test_pickle_safetensors_and_map_location():
     assert torch.equal(through_torch_save(x, map_location="tpu").mul(2).cpu(), x * 2)
 
 
+def test_loaded_bytes_take_their_type_once():
+    x = torch.randn(3, 4)
+    loaded = through_torch_save(x, map_location="tpu")
+    assert torch.equal(loaded.neg().cpu(), -x)
+    torch.tpu.synchronize()
+    assert testing.buffer_extents(loaded) == (3, 4)
+    assert storage_bytes(loaded) == storage_bytes(x)
+
+
 def test_a_checkpoint_opens_without_systolic(tmp_path):
     torch.save({"x": torch.arange(3).to("tpu")}, tmp_path / "x.pt")
     code = "import sys, torch; print(torch.load(sys.argv[1], map_location='cpu')['x'].tolist())"

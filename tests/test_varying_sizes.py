@@ -109,6 +109,14 @@ def test_batches_that_are_all_uploaded_first_share_programs(mode):
     assert growth["programs"] <= 11
 
 
+def test_two_lengths_that_change_together_share_programs(mode):
+    with counted() as growth:
+        for height in range(2, 40):
+            image = torch.randn(3, height, 2 * height + 1)
+            torch.testing.assert_close(image.to("tpu").mean((1, 2)).cpu(), image.mean((1, 2)))
+    assert growth["programs"] <= 4
+
+
 def test_a_models_weights_are_not_padded():
     model = nn.Sequential(*(nn.Linear(8, width) for width in range(3, 40))).to("tpu")
     assert all(testing.buffer_extents(parameter) == parameter.shape for parameter in model.parameters())

@@ -30,7 +30,8 @@ typedef struct {
   IntVector made;       // for a structure, the dimensions of its latest results
   VECTOR(bool) varies;  // a group's slots, or the input dimensions of a structure that grow
   int sightings;
-  DimSet changed;  // for uploads, the dimensions in which the latest sightings differed
+  DimSet changed;   // for uploads, the dimensions that seem to vary
+  DimSet differed;  // and those in which the latest two shapes differed
   int64_t deaths;
   Streak streak;
 } Record;
@@ -249,6 +250,10 @@ static DimSet choose_padding(Record *site, uint8_t birthplace, const View *view)
     DimSet dims = changed_length(site->last.items + at, view, site->changed);
     if (dims && (!changed || __builtin_popcountll(dims) < __builtin_popcountll(changed))) changed = dims;
   }
+  // Two lengths that change together, like an image's, count once they have done so twice running.
+  DimSet differed = site->last.count ? changed_length(site->last.items, view, dims_below(view->rank)) : 0;
+  if (!changed && differed == site->differed) changed = differed;
+  site->differed = differed;
   site->sightings = changed && changed == site->changed ? site->sightings + 1 : 2;
   site->changed = changed;
 

@@ -61,7 +61,9 @@ void policy_cut_all(const Scope *scope, CutReason reason) {
 }
 
 void policy_cut_for(const Scope *scope, Value *value, CutReason reason) {
-  if (value->node) end_repeats(scope);
+  if (!value->node) return;
+  policy.has_nodes = false;
+  end_repeats(scope);
   if (value->node) cut_for(value, scope, reason);
 }
 
@@ -89,13 +91,13 @@ Error *graph_end_op(const Scope *scope) {
   TRY(graph_enter());
   graph.stats.ops++;
   Error *error = NULL;
-  if (!scope->recorder && policy.has_nodes) {
-    policy.has_nodes = false;
+  if (!scope->recorder) {
     int64_t queued_before = queue_count();
-    if (scope->mode == MODE_FUSE)
-      cut_if_due(scope);
-    else
+    if (scope->mode != MODE_FUSE)
       policy_cut_all(scope, scope->mode == MODE_DEBUG ? CUT_DEBUG : CUT_EACH_OP);
+    else if (policy.has_nodes)
+      cut_if_due(scope);
+    policy.has_nodes = false;
     error = scope->mode == MODE_DEBUG ? queue_finish() : launch_since(queued_before);
   }
   graph_leave();

@@ -157,9 +157,22 @@ static Error *apply_effects(const Scope *scope, const Call *call, Plan *plan, co
   return error;
 }
 
+// torch.load fills a storage with bytes. It takes its tensor's type at the first use, rather than being cast at each.
+static Error *adopt_type(const Scope *scope, const Tensor *tensor) {
+  Storage *storage = tensor->storage;
+  if (!storage->value || storage->geometry->view.dtype != DTYPE_U8 || dtype_size(tensor->view.dtype) == 1) return NULL;
+  if (scope->recorder || storage->geometry->view.rank != 1 || !tensor_covers_storage(tensor)) return NULL;
+  Tensor plain = {storage, {tensor->view.dtype, tensor->view.rank, tensor->view.sizes, tensor->view.strides}};
+  Value *value;
+  TRY(record_move(scope, &read_view_op, 1, &plain, &value));
+  storage_set(storage, value, geometry_create(&plain.view));
+  return NULL;
+}
+
 static Error *call_op(const Scope *scope, const Call *call, Results *results) {
   Plan *plan;
   Node *node;
+  for (int i = 0; i < call->tensor_count; i++) TRY(adopt_type(scope, &call->tensors[i]));
   TRY(record(scope, call, &plan, &node));
   for (int i = 0; i < plan->returned_count; i++) {
     const PlanResult *planned = &plan->results[i];

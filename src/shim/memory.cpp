@@ -1,4 +1,5 @@
 // memory.cpp: the allocators, and the passage between PyTorch's tensors and the core's.
+#include <ATen/core/CachingHostAllocator.h>
 #include <c10/core/CachingDeviceAllocator.h>
 #include <c10/core/impl/alloc_cpu.h>
 
@@ -91,7 +92,7 @@ struct Allocator final : c10::DeviceAllocator {
 };
 
 // Transfers are staged by the plugin, so pinned memory is ordinary memory that remembers having been asked for.
-struct PinnedAllocator final : c10::Allocator {
+struct PinnedAllocator final : at::HostAllocator {
   std::mutex mutex;
   std::map<const char *, size_t> blocks;
 
@@ -111,6 +112,12 @@ struct PinnedAllocator final : c10::Allocator {
     return {data, data, release, at::kCPU};
   }
   void copy_data(void *to, const void *from, size_t bytes) const override { default_copy_data(to, from, bytes); }
+  // Nothing is cached, and every copy has finished with its host memory by the time it returns.
+  bool record_event(void *, void *, c10::Stream) override { return true; }
+  void empty_cache() override {}
+  at::HostStats get_stats() override { TORCH_CHECK_NOT_IMPLEMENTED(false, "pinned memory is not counted"); }
+  void reset_accumulated_stats() override {}
+  void reset_peak_stats() override {}
 };
 
 }  // namespace
@@ -186,5 +193,6 @@ at::Tensor wrap(::Storage *storage, const View &view) {
 }
 
 REGISTER_ALLOCATOR(c10::DeviceType::PrivateUse1, device_allocator())
+REGISTER_HOST_ALLOCATOR(c10::DeviceType::PrivateUse1, &PinnedAllocator::instance())
 
 }  // namespace systolic
