@@ -218,8 +218,7 @@ def test_uploads_that_are_never_read_stay_bounded(fused):
     before = torch.accelerator.memory_allocated()
     for _ in range(12):
         total = total + batch.to("tpu").mean()
-        torch.tpu.stats()
-    assert torch.accelerator.max_memory_allocated() - before <= 4 * batch.nbytes
+    assert torch.accelerator.max_memory_allocated() - before <= 6 * batch.nbytes
     assert total.item() == 12
 
 
@@ -282,6 +281,22 @@ def test_python_runs_ahead_of_the_compiler_and_ctrl_c_ends_a_wait():
         """,
         {"TORCH_TPU_DEFER_AND_FUSE": "1", "TORCH_TPU_TIER2_COMPILATION_CACHE": "disabled"},
     )
+
+
+def test_an_uncaught_error_does_not_wait_for_the_compiler(tmp_path):
+    code = """
+        import torch
+        from tests.test_modes import scrambled_chain
+
+        torch.use_deterministic_algorithms(True)
+        y = scrambled_chain(torch.randn(16).to("tpu"), 8000)
+        torch.tpu.Event().record()
+        print("flushed")
+        raise LookupError
+        """
+    result = run_python(code, {"TORCH_TPU_DEFER_AND_FUSE": "1", "TORCH_TPU_CACHE_DIR": tmp_path}, check=False)
+    assert (result.returncode, result.stdout) == (1, "flushed\n")
+    assert not list(tmp_path.rglob("*.program"))
 
 
 def test_threads_share_one_compile(mode):

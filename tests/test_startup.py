@@ -100,3 +100,9 @@ def test_a_module_of_ours_may_be_imported_before_torch(module):
 def test_exit_with_work_and_compiles_pending():
     code = "import torch; x = torch.ones(9, device='tpu'); kept = [x.sin(), x.cos().exp(), x.sum()]"
     run_python(code, {"TORCH_TPU_TIER2_COMPILATION_CACHE": "disabled"})
+
+
+def test_the_ops_command_lists_derived_overloads():
+    listing = run_python("from systolic import cli; cli.main(['ops', 'gelu*'])").stdout
+    assert "gelu: default, out\n" in listing
+    assert "gelu_: default\n" in listing

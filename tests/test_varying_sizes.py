@@ -152,14 +152,20 @@ def test_a_size_that_settles_earns_its_static_program(mode):
     assert growth["programs"] == 0
 
 
-@pytest.mark.parametrize("value", [lambda i, device: i, lambda i, device: torch.full((4,), i, device=device)])
+@pytest.mark.parametrize(
+    "value",
+    [lambda i, rows: float(i), lambda i, rows: torch.full((4,), float(i), device="tpu"), lambda i, rows: rows[i] * 1],
+    ids=["scalar", "factory", "row"],
+)
 def test_a_loop_that_indexes_by_its_counter(mode, value):
-    x = torch.zeros(1000, 4).to("tpu")
+    expected = torch.arange(1000.0)[:, None].repeat(1, 4)
+    rows = expected.to("tpu")
     with counted() as growth:
+        x = torch.zeros(1000, 4, device="tpu")
         for i in range(1000):
-            x[i] = value(float(i), "tpu")
+            x[i] = value(i, rows)
     assert growth["programs"] <= 3
-    torch.testing.assert_close(x.cpu(), torch.arange(1000.0)[:, None].expand(1000, 4))
+    assert torch.equal(x.cpu(), expected)
 
 
 def test_a_growing_sequence_crosses_buckets(mode):

@@ -1,7 +1,6 @@
 """Starts the runtime, at the first use of the device."""
 
 import atexit
-import contextlib
 import sys
 import threading
 from pathlib import Path
@@ -48,24 +47,26 @@ def start() -> None:
             raise _deferred_error
         _explain.read_environment()
         plugin = _platform.plugin_path(_choice)
-        cache = _cache.settings()
-        _C.configure_cache(*cache)
+        _C.configure_cache(*_cache.settings())
         _configure_checks()
         checks_indices = _env.flag("TORCH_TPU_ENABLE_DEBUG_CHECKS", True)
         emulates_precision = _choice.kind == "host" and _env.flag("TORCH_TPU_EMULATE_PRECISION", False)
         _C.start(plugin, checks_indices, emulates_precision, _env.byte_count("TORCH_TPU_MEMORY_LIMIT", 0))
-        atexit.register(_shut_down, keeps_programs=cache.directory is not None)
+        atexit.register(_shut_down)
         register_optimizer_step_post_hook(_after_optimizer_step)
         if _choice.kind == "host" and _C.runtime_info()[0] == "cpu":
             print(_HOST_NOTICE.format(reason=_choice.reason), file=sys.stderr)
 
 
-def _shut_down(*, keeps_programs: bool) -> None:
+def _shut_down() -> None:
     # What is still compiling is worth finishing for the next process, unless this one is dying or is told to hurry.
-    if keeps_programs and not hasattr(sys, "last_value"):
-        with contextlib.suppress(KeyboardInterrupt):
+    waits = not hasattr(sys, "last_value")
+    try:
+        if waits:
             _C.settle()
-    _C.shut_down()
+    except KeyboardInterrupt:
+        waits = False
+    _C.shut_down(waits)
 
 
 def _configure_checks() -> None:

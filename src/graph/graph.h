@@ -36,6 +36,9 @@ bool graph_is_started(void);
 bool graph_is_forked(void);
 // For process exit: drops the launches that still wait for a compile, and waits for those that run.
 void graph_shutdown(void);
+// For a process that is dying: waits for nothing. The plugin's destructors would race with its running work, so if
+// there is any left when the C library exits, they are skipped.
+void graph_abandon(void);
 
 // Storages.
 

@@ -13,7 +13,7 @@ enum {
   STEADY_LAUNCHES = 1024,
   // A structure this large does not recur by coincidence.
   DISTINCTIVE_OPS = 8,
-  // So many values of one size, or of one offset, are no model's widths or a fused projection's parts.
+  // So many values of one size are not a model's widths.
   MANY_VALUES = 8,
   CHEAP_PADDING_BYTES = 4 << 20,
 };
@@ -97,10 +97,15 @@ static bool has_padded_input(const Subgraph *subgraph) {
   return false;
 }
 
-bool history_is_steady(const Subgraph *subgraph, Fingerprint group, Fingerprint sizes) {
+bool history_is_steady(const Subgraph *subgraph, const Program *program, Fingerprint sizes) {
   bound_records();
-  // Whatever pads the inputs will tire of it first, and then this program is not used at all.
-  return streak_is_steady(&record_for(group)->streak, sizes, has_padded_input(subgraph) ? 4 : 1);
+  // Where only offsets vary there is little to gain. Whatever pads the inputs will tire of it first, and then this
+  // program is not used at all.
+  int patience = 32;
+  for (int i = 0; i < program->output_count; i++)
+    if (program->output_forms[i]->is_padded) patience = 1;
+  if (has_padded_input(subgraph)) patience = 4;
+  return streak_is_steady(&record_for(program->group)->streak, sizes, patience);
 }
 
 // Scratch, under the lock.
@@ -166,29 +171,12 @@ static void mark_changed_slots(Record *group, const Record *earlier, bool length
   }
 }
 
-// The body of a loop that indexes by its counter shows that the offset varies within one subgraph.
-static void mark_loop_offsets(Record *group, const Subgraph *subgraph) {
-  Map values = {0}, counts = {0};
-  Arena arena = {0};
-  for (int pass = 0; pass < 2; pass++) {
-    for (int p = 0, slot = 0; p < subgraph->plans.count; p++) {
-      const Plan *plan = subgraph->plans.items[p];
-      for (int s = 0; s < plan->slot_count; s++, slot++) {
-        if (!plan->slots[s].is_offset) continue;
-        Fingerprint key = plan->structure;
-        hash_int(&key, s);
-        int *count = map_get(&counts, key);
-        if (!count) map_put(&counts, key, count = ARENA_ARRAY(&arena, int, 1));
-        hash_int(&key, plan->slots[s].value);
-        *count += !map_get(&values, key);
-        map_put(&values, key, count);
-        group->varies.items[slot] |= pass == 1 && *count >= MANY_VALUES;
-      }
-    }
+// Waiting to see such an offset change would double the programs of every loop that indexes by its counter.
+static void mark_indices(Record *group, const Subgraph *subgraph) {
+  for (int p = 0, slot = 0; p < subgraph->plans.count; p++) {
+    const Plan *plan = subgraph->plans.items[p];
+    for (int s = 0; s < plan->slot_count; s++) group->varies.items[slot++] |= plan->slots[s].is_index;
   }
-  map_destroy(&values, NULL);
-  map_destroy(&counts, NULL);
-  arena_destroy(&arena);
 }
 
 static DType last_result_dtype(const Subgraph *subgraph) {
@@ -209,7 +197,7 @@ const Generality *history_generalize(const Subgraph *subgraph, Fingerprint group
   bool is_source = subgraph->inputs.count == 0;
   mark_changed_slots(group, group,
                      !is_source || looks_transient(group, history_birthplace(group_key), last_result_dtype(subgraph)));
-  if (subgraph->plans.count >= MANY_VALUES) mark_loop_offsets(group, subgraph);
+  mark_indices(group, subgraph);
   for (int s = 0; s < group->varies.count; s++) is_general |= group->varies.items[s];
 
   note_results(structure, subgraph);

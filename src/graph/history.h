@@ -12,7 +12,7 @@
 const Generality *history_generalize(const Subgraph *subgraph, Fingerprint group);
 // For each launch of a general program: whether its sizes have stayed the same long enough to earn a program of their
 // own.
-bool history_is_steady(const Subgraph *subgraph, Fingerprint group, Fingerprint sizes);
+bool history_is_steady(const Subgraph *subgraph, const Program *program, Fingerprint sizes);
 
 // The dimensions that an upload of this shape should pad. Sets *birthplace for its value.
 DimSet history_pad_upload(const View *view, uint8_t *birthplace);

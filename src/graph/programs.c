@@ -138,7 +138,7 @@ Error *programs_find(const Subgraph *subgraph, const Request *request, Instance 
   if (!program) {
     subgraph_symbols(subgraph, &symbols);
     if (request->reason != CUT_QUICK_START) program = look_up(key_of(subgraph, request->options, KEY_PHYSICAL));
-    bool is_steady = program && history_is_steady(subgraph, program->group, exact);
+    bool is_steady = program && history_is_steady(subgraph, program, exact);
     if (!program || is_steady) TRY(create(subgraph, request, is_steady, &program));
   }
   *out = (Instance){program, program->formulas ? sizes.items : NULL};

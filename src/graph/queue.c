@@ -7,7 +7,7 @@
 #include "graph/state.h"
 #include "graph/status.h"
 
-enum { MOST_QUEUED = 4096 };
+enum { MOST_QUEUED = 4096, MOST_QUEUED_UPLOAD_BYTES = 128 << 20 };
 
 struct Marker {
   atomic_int references, awaited;
@@ -34,7 +34,7 @@ typedef struct {
 } LaunchList;
 
 static LaunchList waiting, in_flight;
-static int64_t launch_count;
+static int64_t launch_count, uploaded_bytes;
 static bool is_running;
 static Failure *unreported;
 static int64_t unreported_launch;
@@ -234,6 +234,11 @@ Error *queue_run_with_backpressure(void) { return graph_wait(is_short, NULL); }
 
 Error *queue_wait_until_empty(void) { return graph_wait(is_empty, NULL); }
 
+Error *queue_admit_upload(int64_t bytes) {
+  uploaded_bytes = is_empty(NULL) ? 0 : uploaded_bytes + bytes;
+  return uploaded_bytes > MOST_QUEUED_UPLOAD_BYTES ? queue_wait_until_empty() : NULL;
+}
+
 Error *graph_settle(void) {
   TRY(graph_enter());
   Error *error = queue_wait_until_empty();
@@ -241,11 +246,15 @@ Error *graph_settle(void) {
   return error;
 }
 
+bool queue_is_idle(void) {
+  retire_finished();
+  return is_empty(NULL) && !in_flight.oldest;
+}
+
 Error *graph_query(const Scope *scope, bool *is_idle) {
   TRY(graph_flush(scope, CUT_SYNCHRONIZE));
   TRY(graph_enter());
-  retire_finished();
-  *is_idle = is_empty(NULL) && !in_flight.oldest;
+  *is_idle = queue_is_idle();
   graph_leave();
   return NULL;
 }

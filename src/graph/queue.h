@@ -12,11 +12,15 @@ void queue_add(const Instance *instance, const Subgraph *subgraph, Value *const 
 // For a cut that has no program. Takes the failure.
 void queue_add_failure(Failure *failure, int output_count, Value *const *outputs);
 bool queue_is_compiling(void);
+// Whether the device has finished every launch.
+bool queue_is_idle(void);
 
 void queue_run(void);
 // Also waits if the queue has grown very long.
 MUST_USE Error *queue_run_with_backpressure(void);
 MUST_USE Error *queue_wait_until_empty(void);
+// Launches that wait for a compile keep their inputs alive, so this waits once much has been uploaded behind them.
+MUST_USE Error *queue_admit_upload(int64_t bytes);
 MUST_USE Error *queue_wait_for_device(void);
 // Waits until the value has been computed, and raises its failure if it has one.
 MUST_USE Error *queue_wait_for(Value *value);

@@ -1,6 +1,8 @@
 #include "graph/state.h"
 
 #include <stdatomic.h>
+#include <stdio.h>
+#include <unistd.h>
 
 #include "base/clock.h"
 #include "cache/executable.h"
@@ -64,6 +66,23 @@ void graph_shutdown(void) {
   wait_hook = NULL;
   error_destroy(queue_wait_for_device());
   graph_leave();
+}
+
+static void exit_at_once_if_busy(int status, void *unused) {
+  (void)unused;
+  graph_lock();
+  bool is_idle = queue_is_idle() && nothing_compiles(NULL);
+  graph_leave();
+  if (is_idle) {
+    executables_shutdown();
+    return;
+  }
+  fflush(NULL);
+  _exit(status);
+}
+
+void graph_abandon(void) {
+  if (graph_is_started() && !graph_is_forked()) on_exit(exit_at_once_if_busy, NULL);
 }
 
 void graph_lock(void) {

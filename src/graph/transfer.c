@@ -34,13 +34,15 @@ Error *graph_upload(const Scope *scope, const Tensor *to, const void *data, int6
   TRY(tensor_check_bounds(to));
   if (view_numel(&to->view) == 0) return NULL;
   TRY(graph_enter());
+  Error *error = queue_admit_upload(view_numel(&to->view) * dtype_size(to->view.dtype));
   uint8_t birthplace = 0;
   DimSet padded = padded_dims == PAD_IF_VARYING ? history_pad_upload(&to->view, &birthplace) : (DimSet)padded_dims;
   graph_leave();
+  TRY(error);
 
   Form *form = form_of_view(&to->view, padded, order);
   DeviceBuffer *buffer;
-  Error *error = upload_buffer(form, data, &buffer);
+  error = upload_buffer(form, data, &buffer);
   if (error) {
     form_release(form);
     return error;

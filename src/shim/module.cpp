@@ -171,7 +171,7 @@ PYBIND11_MODULE(_C, m) {
   m.def("start", [](const std::string &plugin, bool checks_indices, bool emulates_precision, int64_t memory_limit) {
     check(graph_start(plugin.c_str(), {checks_indices, emulates_precision}, memory_limit, on_wait));
   });
-  m.def("shut_down", [] { has_shut_down = true, graph_shutdown(); }, Waits());
+  m.def("shut_down", [](bool waits) { has_shut_down = true, (waits ? graph_shutdown : graph_abandon)(); }, Waits());
   m.def("is_started", graph_is_started);
   m.def("is_forked", graph_is_forked);
   m.def("runtime_info",

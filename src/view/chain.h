@@ -33,6 +33,7 @@ typedef struct {
 typedef struct {
   int64_t value;
   bool is_offset;  // varying it needs no padding
+  bool is_index;   // an offset that picks one of many, as a loop's counter does
 } Slot;
 
 typedef struct {

@@ -8,6 +8,8 @@
 #include "base/memory.h"
 #include "view/chain.h"
 
+enum { MANY_INDICES = 64 };
+
 typedef struct {
   int rank;
   int64_t sizes[2 * MAX_RANK + 2];
@@ -77,11 +79,12 @@ static void slice(Writer *w, int axis, int64_t start, int64_t length, int64_t st
     w->current.sizes[axis] += overrun;
   }
   if (length == w->current.sizes[axis]) return;
+  bool is_index = length == 1 && w->current.sizes[axis] >= MANY_INDICES;
   w->current.sizes[axis] = length;
   Step *step = add_step(w, STEP_SLICE);
   step->axis = axis;
   step->stride = stride;
-  add_slots(w, 1, &start, true);
+  VECTOR_PUSH(w->slots, (Slot){start, true, is_index});
   add_slots(w, 1, &length, false);
 }
 

@@ -7,9 +7,9 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from systolic.cli import cache
+from systolic.cli import cache, ops
 
-_COMMANDS = {"cache": cache}
+_COMMANDS = {"cache": cache, "ops": ops}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
