@@ -129,7 +129,9 @@ static Val lower_linspace(Builder *b, Args *args) {
 static Val lower_logspace(Builder *b, Args *args) {
   // The power magnifies the exponent's error, so the CPU too works in double precision.
   DType dtype = spaced_dtype(b, args, 4), compute = dtype_promote(dtype, DTYPE_F64);
-  return v_cast(b, v_pow(b, arg_as(args, 3, compute), evenly_spaced(b, args, dtype, compute)), dtype);
+  // It rounds the ends to the dtype, unless there is only one step.
+  Val exponents = evenly_spaced(b, args, size_is(b, arg_size(args, 2), 1) ? compute : dtype, compute);
+  return v_cast(b, v_pow(b, arg_as(args, 3, compute), exponents), dtype);
 }
 
 static int64_t within(int64_t value, int64_t low, int64_t high) {

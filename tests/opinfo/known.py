@@ -79,7 +79,15 @@ def _sort_eigenpairs(result):
 
 
 TABLE = [
+    Looser("__rpow__ _foreach_pow pow", "a complex power magnifies the rounding of its angle", dtypes="c64", factor=10),
     Gap("chalf", "the device has no complex32"),
+    Looser(
+        "ldexp special.xlog1py xlogy",
+        "a broadcast operand's gradient sums rounded terms that cancel",
+        dtypes="bf16",
+        variants="grad*",
+        factor=10,
+    ),
     NotUnique(
         "linalg.eig", "the order and the phases are arbitrary", invariants=_eigh_invariants, in_order=_sort_eigenpairs
     ),
@@ -87,6 +95,14 @@ TABLE = [
         "linalg.eigvals", "the order is arbitrary", invariants=lambda values: [values], in_order=_sort_eigenvalues
     ),
     NotUnique("linalg.svd", "a singular vector's sign or phase is arbitrary", invariants=_svd_invariants),
+    Looser("linspace linspace.*", "the CPU rounds the step, and each multiple of it", dtypes="bf16 f16", factor=10),
+    Gap(
+        "pow",
+        "the broadcast base's gradient sums terms that cancel, in another order than the CPU's",
+        dtypes="f32",
+        variants="grad*",
+        when=lambda case: case.index == 7,
+    ),
     NotUnique("svd", "as for linalg.svd", invariants=lambda u, s, v: _svd_invariants(u, s, v.mH)),
     NotUnique("linalg.eigh", "an eigenvector's sign or phase is arbitrary", invariants=_eigh_invariants),
     Looser(
