@@ -15,15 +15,11 @@ static void apply_combine(Builder *b, const Val *x, const Val *y, Val *out, cons
   *out = combine == COMBINE_ASSIGN ? *y : functions[combine](b, *x, *y);
 }
 
-static Region *region_reducing(Builder *b, DType dtype, Reducer reducer, const void *context) {
+Region *region_combining(Builder *b, Combine combine, DType dtype) {
   Vals pair = region_begin(b, 2, (Type[]){{dtype}, {dtype}});
   Val combined;
-  reducer(b, &pair.items[0], &pair.items[1], &combined, context);
+  apply_combine(b, &pair.items[0], &pair.items[1], &combined, &combine);
   return region_end(b, VALS(combined));
-}
-
-Region *region_combining(Builder *b, Combine combine, DType dtype) {
-  return region_reducing(b, dtype, apply_combine, &combine);
 }
 
 // The operands' dtypes with the given shape, the whole list repeated.
@@ -87,10 +83,11 @@ Val v_sum_to(Builder *b, Val x, Shape shape) {
   return v_unsqueeze_dims(b, v_sum(b, x, dims_below(added) | ones << added), ones);
 }
 
-Val v_scan_with(Builder *b, Val x, int dim, Val identity, Reducer reducer, const void *context) {
+Val v_scan(Builder *b, Val x, int dim, Combine combine) {
   int rank = val_rank(x);
   int64_t extent = val_extent(b, x, dim), window[MAX_RANK];
   if (extent <= 1 || size_is(b, shape_numel(b, val_shape(x)), 0)) return x;
+  Val identity = v_identity(b, combine, val_dtype(x));
   if (!size_is_compact(val_size(b, x, dim))) x = v_mask(b, x, DIM_BIT(dim), identity);
 
   // XLA recognizes this window as a scan, and does not spend quadratic time on it.
@@ -102,13 +99,9 @@ Val v_scan_with(Builder *b, Val x, int dim, Val identity, Reducer reducer, const
   const char *attributes = builder_format(b, "window_dimensions = %s, padding = dense<[%s]> : tensor<%dx2xi64>",
                                           builder_array(b, rank, window), padding, rank);
   Type type = val_type(x);
-  Region *region = region_reducing(b, type.dtype, reducer, context);
+  Region *region = region_combining(b, combine, type.dtype);
   Instruction scan = {"stablehlo.reduce_window", attributes, VALS(x, identity), {region}, 1, &type};
   return builder_emit_instruction(b, &scan).items[0];
-}
-
-Val v_scan(Builder *b, Val x, int dim, Combine combine) {
-  return v_scan_with(b, x, dim, v_identity(b, combine, val_dtype(x)), apply_combine, &combine);
 }
 
 // Whether x is strictly larger than y, where NaN is the largest value.

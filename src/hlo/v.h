@@ -192,8 +192,6 @@ Val v_scan(Builder *b, Val x, int dim, Combine combine);
 typedef void (*Reducer)(Builder *b, const Val *x, const Val *y, Val *out, const void *context);
 // Reduces several tensors of one shape together. The identities also fill the padding.
 Vals v_reduce_with(Builder *b, Vals operands, Vals identities, DimSet dims, Reducer reducer, const void *context);
-// The inclusive scan of one tensor.
-Val v_scan_with(Builder *b, Val x, int dim, Val identity, Reducer reducer, const void *context);
 // The largest or smallest element along dim and its first index, as I64. NaN wins.
 Vals v_extreme(Builder *b, Val x, int dim, bool largest);
 

@@ -48,13 +48,27 @@ static Val lower_cummax_helper(Builder *b, Args *args) { return write_running_bo
 // _cummin_helper(Tensor self, Tensor(a!) values, Tensor(b!) indices, int dim) -> ()
 static Val lower_cummin_helper(Builder *b, Args *args) { return write_running_bound(b, args, COMBINE_MIN); }
 
-static void add_logarithms(Builder *b, const Val *x, const Val *y, Val *out, const void *context) {
-  (void)context;
-  Val is_rising = v_lt(b, v_real(b, *x), v_real(b, *y));
-  Val low = v_select(b, is_rising, *x, *y), high = v_select(b, is_rising, *y, *x), least = v_real(b, low);
+static Val add_logarithms(Builder *b, Val x, Val y) {
+  Val is_rising = v_lt(b, v_real(b, x), v_real(b, y));
+  Val low = v_select(b, is_rising, x, y), high = v_select(b, is_rising, y, x), least = v_real(b, low);
   // Two equal infinities have no difference.
   Val is_settled = v_and(b, v_eq(b, v_abs(b, least), v_like(b, least, INFINITY)), v_eq(b, high, high));
-  *out = v_select(b, is_settled, high, v_add(b, high, v_log1p(b, v_exp(b, v_sub(b, low, high)))));
+  return v_select(b, is_settled, high, v_add(b, high, v_log1p(b, v_exp(b, v_sub(b, low, high)))));
+}
+
+static void add_next_logarithm(Builder *b, Val step, Val *sums, const void *context) {
+  int dim = *(const int *)context;
+  Val next = v_plus(b, step, 1);
+  Size one = size_const(b, 1);
+  Val sum = add_logarithms(b, v_slice_at(b, *sums, dim, next, one), v_slice_at(b, *sums, dim, step, one));
+  *sums = v_update_at(b, *sums, dim, next, sum);
+}
+
+// One at a time, as on the CPU: the order decides which branch of the logarithm each sum is on.
+static Val running_complex_logsumexp(Builder *b, Val x, int dim) {
+  if (val_extent(b, x, dim) <= 1 || has_no_elements(b, x)) return x;
+  Size steps = size_affine(b, val_size(b, x, dim), 1, -1);
+  return v_for(b, steps, VALS(v_compact(b, x, dim)), add_next_logarithm, &dim).items[0];
 }
 
 // Sums are kept relative to the running peak. Added as logarithms, large values would be rounded at every step.
@@ -73,9 +87,7 @@ static Val running_logsumexp(Builder *b, Val x, int dim) {
 static Val lower_logcumsumexp(Builder *b, Args *args) {
   Val x = v_widen(b, arg_tensor(args, 0));
   int dim = arg_dim(args, 1, val_rank(x));
-  // Which branch of a complex logarithm the CPU takes depends on its adding them in pairs.
-  Val sums = dtype_is_complex(val_dtype(x)) ? v_scan_with(b, x, dim, v_like(b, x, -INFINITY), add_logarithms, NULL)
-                                            : running_logsumexp(b, x, dim);
+  Val sums = dtype_is_complex(val_dtype(x)) ? running_complex_logsumexp(b, x, dim) : running_logsumexp(b, x, dim);
   return v_cast(b, sums, arg_dtype(args, 0));
 }
 

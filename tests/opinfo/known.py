@@ -105,6 +105,18 @@ TABLE = [
     ),
     NotUnique("svd", "as for linalg.svd", invariants=lambda u, s, v: _svd_invariants(u, s, v.mH)),
     NotUnique("linalg.eigh", "an eigenvector's sign or phase is arbitrary", invariants=_eigh_invariants),
+    Gap(
+        "gather",
+        "an out= that overlaps the index only once it has been resized is accepted",
+        dtypes="errors",
+        when=lambda case: case.index == 7,
+    ),
+    NotUnique(
+        "kthvalue mode topk",
+        "the index of any of several equal values is right",
+        dtypes="bool u8 i* bf16 f16",
+        invariants=lambda values, indices: [values],
+    ),
     Looser(
         "grid_sampler_2d grid_sampler_3d nn.functional.grid_sample",
         "the grid's gradient is a sum that cancels, scaled by the image's size",
