@@ -149,6 +149,12 @@ static Val gradients(Builder *b, Args *args, Val grad_input, Val grad, Val norma
   return val_tuple(b, (Vals){3, grads});
 }
 
+// The gradient cancels too much to bear statistics that were saved in a half type. Where one is the rounding of the
+// exact statistic, as it is unless the caller made it up, the exact one takes its place.
+static Val unround(Builder *b, Val saved, Val exact) {
+  return v_select(b, v_le(b, v_abs(b, v_sub(b, saved, exact)), v_times(b, v_abs(b, exact), 0x1p-7)), exact, saved);
+}
+
 // native_batch_norm_backward(Tensor grad_out, Tensor input, Tensor? weight, Tensor? running_mean, Tensor? running_var,
 //     Tensor? save_mean, Tensor? save_invstd, bool train, float eps, bool[3] output_mask) -> (Tensor, Tensor, Tensor)
 static Val lower_batch_norm_backward(Builder *b, Args *args) {
@@ -158,6 +164,10 @@ static Val lower_batch_norm_backward(Builder *b, Args *args) {
   if (training) {
     s = (Standardized){per_channel(b, args, 5, input), .rstd = per_channel(b, args, 6, input)};
     REQUIRE(b, s.mean && s.rstd, "save_mean and save_invstd must be defined in training mode");
+    if (dtype_in(arg_dtype(args, 5), HALVES)) {
+      Standardized exact = standardize(b, v_widen(b, input), ~DIM_BIT(CHANNEL), arg_as(args, 8, val_dtype(grad)));
+      s = (Standardized){unround(b, s.mean, exact.mean), .rstd = unround(b, s.rstd, exact.rstd)};
+    }
     s.normalized = v_mul(b, v_sub(b, v_widen(b, input), s.mean), s.rstd);
   } else {
     s = standardize_by_running(b, args, input, arg_as(args, 8, val_dtype(grad)));
