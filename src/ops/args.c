@@ -134,8 +134,8 @@ Size arg_size(Args *args, int index) { return only_size(args, arg_sizes(args, in
 
 Size arg_size_item(Args *args, int index, int item) {
   Argument *ints = args_at(args, index);
-  if (!use(args, ints, ARG_INTS, USED_AS_SIZE)) return size_const(args->b, 1);
-  bool varies = ints->usage == USED_AS_SIZE && !args->is_planning;
+  if (!use(args, ints, ARG_INTS, USED_AS_COUNTS)) return size_const(args->b, 1);
+  bool varies = ints->usage == USED_AS_COUNTS && !args->is_planning;
   return varies ? args->slots[ints->first_slot + item] : size_const(args->b, ints->ints[item]);
 }
 

@@ -133,6 +133,8 @@ static void survey_arguments(Survey *survey, int count, Argument *arguments) {
         hash_int(hash, argument->count);
         if (argument->usage & USED_AS_VALUE) hash_ints(hash, argument->ints, argument->count);
         if (argument->usage == USED_AS_SIZE) add_sizes(survey, argument->count, argument->ints);
+        for (int i = 0; argument->usage == USED_AS_COUNTS && i < argument->count; i++)
+          VECTOR_PUSH(survey->slots, (Slot){argument->ints[i], .is_offset = true});
         break;
       case ARG_DTYPE: hash_int(hash, argument->dtype); break;
       case ARG_STRING: hash_string(hash, argument->string); break;
