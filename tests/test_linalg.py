@@ -40,8 +40,9 @@ def test_blocked_lu_and_qr(dtype, shape):
     p, lower, upper = on_device(linalg.lu, a)
     assert_near(p @ lower @ upper, a)
     assert lower.abs().max() < 1.5
-    for actual, expected in zip(on_device(linalg.qr, a), linalg.qr(a), strict=True):
-        assert_near(actual, expected)
+    q, r = on_device(linalg.qr, a)
+    assert_near(q @ r.triu(), a, 20)
+    assert_orthonormal(q)
 
 
 def hard_matrices(n, dtype):

@@ -42,7 +42,8 @@ static Val scaled_product(Builder *b, Args *args, Val x_scale, Val y_scale, Val 
 static Val lower_scaled_mm(Builder *b, Args *args) {
   Val result = scaled_product(b, args, arg_tensor(args, 2), arg_tensor(args, 3), arg_optional(args, 4));
   DType dtype = arg_dtype_or(args, 6, arg_dtype(args, 0));
-  if (arg_given(args, 5) && dtype_in(dtype, FLOAT8S))
+  // As on the CPU, the result is scaled only if a float8 out_dtype is named.
+  if (arg_given(args, 5) && arg_given(args, 6) && dtype_in(dtype, FLOAT8S))
     result = v_mul(b, result, v_reciprocal(b, checked_scale(b, arg_tensor(args, 5), SCALAR_SHAPE)));
   return round_result(b, result, dtype);
 }

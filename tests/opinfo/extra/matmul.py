@@ -54,7 +54,9 @@ def scaled_mm(make):
     x, y = make(16, 32), make(48, 32)
     yield call(x, y, _scale(make), _scale(make), bias=make(48), out_dtype=torch.float32)
     yield call(x, y, _scale(make, 16, 1), _scale(make, 1, 48), out_dtype=torch.float32)
-    yield call(x, y, torch.tensor(16.0), torch.tensor(1.0), scale_result=torch.tensor(2.0))
+    yield call(
+        x, y, torch.tensor(16.0), torch.tensor(1.0), scale_result=torch.tensor(2.0), out_dtype=torch.float8_e4m3fn
+    )
 
 
 def _scaled_mm_v2(x, y, x_scale, y_scale, recipe):
