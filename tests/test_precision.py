@@ -71,3 +71,10 @@ def test_emulation_rounds_products_but_not_linear_algebra():
             assert low < error(lambda a: a @ a) < high, name
     """
     run_python(code, {"TORCH_TPU_EMULATE_PRECISION": 1})
+
+
+def test_bfloat16_products_of_a_transposed_operand(mode):
+    x = torch.randint(-2, 3, (2, 64, 64)).bfloat16()
+    on_device = x.to("tpu")
+    assert torch.equal((on_device.mT @ on_device).cpu(), x.mT @ x)
+    assert torch.equal((on_device[0].mT @ on_device[1]).cpu(), x[0].mT @ x[1])
