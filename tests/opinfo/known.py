@@ -131,6 +131,22 @@ TABLE = [
         variants="grad*",
         factor=10,
     ),
+    Looser(
+        "cross linalg.cross",
+        "the CPU rounds each product before they cancel",
+        dtypes="bf16",
+        variants="grad*",
+        factor=10,
+    ),
+    Looser("fft.*", "the error of each element is relative to the largest", dtypes="f32 c64 i64 bool", factor=10),
+    Looser(
+        "linalg.householder_product linalg.lstsq* linalg.pinv* matrix_exp ormqr pinverse",
+        "the gradient is a difference of much larger terms",
+        dtypes="f32 c64",
+        variants="grad*",
+        factor=10,
+    ),
+    FaultyCpuOut("linalg.lu_solve", "with left=False the CPU turns out into a conjugate view"),
     FaultyCpuOut("nn.functional.avg_pool3d nn.functional.gelu", "the CPU leaves a strided out unwritten"),
 ]
 
