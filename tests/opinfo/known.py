@@ -146,6 +146,20 @@ TABLE = [
         variants="grad*",
         factor=10,
     ),
+    Gap(
+        "linalg.householder_product",
+        "the gradient inverts reflectors that are nearly singular, losing 4 digits",
+        dtypes="f32",
+        variants="grad*",
+        when=lambda case: case.index == 2,
+    ),
+    Gap(
+        "linalg.pinv.hermitian",
+        "the matrix is ill-conditioned, and the gradient squares that",
+        dtypes="f32",
+        variants="grad*",
+        when=lambda case: case.index == 0,
+    ),
     FaultyCpuOut("linalg.lu_solve", "with left=False the CPU turns out into a conjugate view"),
     FaultyCpuOut("nn.functional.avg_pool3d nn.functional.gelu", "the CPU leaves a strided out unwritten"),
 ]

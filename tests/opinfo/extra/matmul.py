@@ -113,3 +113,8 @@ def scaled_grouped_mm(make):
             x_scale, y_scale = (len(ENDS) * x[0],), (len(ENDS) * y[1],)
         ends = None if len(x) == len(y) == 3 else _ends()
         yield call(make(*x), make(*y), _scale(make, *x_scale), _scale(make, *y_scale), ends)
+
+
+@samples_for(torch.cdist, dtypes=F32, differentiable=True)
+def cdist_by_product(make):
+    yield call(make(2, 4, 3, low=-1, high=1), make(5, 3, low=2, high=3), compute_mode="use_mm_for_euclid_dist")
