@@ -116,7 +116,7 @@ def test_random_state_saves_and_restores(mode):
     own = [torch.randn(4, device="tpu", generator=torch.Generator("tpu").manual_seed(3)).tolist() for _ in range(2)]
     assert own[0] == own[1]
     assert F.dropout(ones).tolist() == second
-    with pytest.raises(RuntimeError, match="torch.Generator"):
+    with pytest.raises(RuntimeError, match=r"torch\.Generator"):
         torch.randn(4, device="tpu", generator=torch.Generator())
 
 

@@ -1,4 +1,4 @@
-"""Kinds of program that other PyTorch backends have got wrong. Each must give on the device what it gives on the CPU."""
+"""Kinds of program that other PyTorch backends have got wrong. Each must give what it gives on the CPU."""
 
 import math
 

@@ -1,7 +1,7 @@
 """Seeded random programs, run on the device and the CPU side by side.
 
 A program mixes ops, views, writes through views, mode switches and reads, and is run for several lengths. Its values
-are small whole numbers, so the results must be equal. `python -m tests.test_random_programs FIRST LAST` runs more seeds.
+are small whole numbers, so the results must be equal. For more seeds: python -m tests.test_random_programs FIRST LAST
 """
 
 import contextlib
@@ -18,7 +18,7 @@ from tests.support import counted
 STEPS = 24
 MOST_ELEMENTS = 20_000
 
-# Each step takes a generator of choices, a tensor and a second one. It is called once for each device, with equal choices.
+# A step takes a generator of choices and two tensors. It is called once for each device, with equal choices.
 
 
 def any_dim(rng, x):
@@ -144,7 +144,7 @@ def run_program(seed, length):
             torch.testing.assert_close(on_device.cpu(), expected, rtol=0, atol=0)
 
 
-@pytest.mark.filterwarnings("ignore:.*keeps recompiling")
+@pytest.mark.filterwarnings("ignore:.*keeps recompiling", "ignore:Tensor.mT")
 @pytest.mark.parametrize("seed", range(24))
 def test_random_program(seed):
     with counted() as growth:

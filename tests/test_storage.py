@@ -2,6 +2,7 @@
 
 import copy
 import io
+import itertools
 import pickle
 
 import pytest
@@ -63,7 +64,7 @@ def test_addresses_are_stable_and_disjoint():
     assert [t.data_ptr() for t in tensors] == addresses
     assert tensors[1][10:].data_ptr() == addresses[1] + 40
     spans = sorted((t.data_ptr(), t.data_ptr() + t.nbytes) for t in tensors)
-    assert all(0 < start < end <= after for (start, end), (after, _) in zip(spans, spans[1:], strict=False))
+    assert all(0 < start < end <= after for (start, end), (after, _) in itertools.pairwise(spans))
 
 
 def through_torch_save(value, **options):

@@ -2,7 +2,6 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-__file__: str
 MODE_STRICT: int
 MODE_DEBUG: int
 MODE_FUSE: int

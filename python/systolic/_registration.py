@@ -4,6 +4,7 @@ import importlib
 import sys
 
 import torch
+from torch.utils import backend_registration
 
 from systolic import _platform
 
@@ -11,7 +12,7 @@ from systolic import _platform
 def register(choice: _platform.Choice) -> None:
     """Called once, at the end of `import torch`."""
     # Loading the extension registers its hooks under this name.
-    torch.utils.rename_privateuse1_backend("tpu")
+    backend_registration.rename_privateuse1_backend("tpu")
     from systolic import _C, _precision, _runtime, tpu
 
     _C.register_table()
@@ -19,4 +20,4 @@ def register(choice: _platform.Choice) -> None:
     _precision.register()
     torch._register_device_module("tpu", tpu)
     sys.modules["torch.tpu.compiler"] = importlib.import_module("systolic.tpu.compiler")
-    torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
+    backend_registration.generate_methods_for_privateuse1_backend(for_storage=True)

@@ -191,7 +191,7 @@ const Generality *history_generalize(const Subgraph *subgraph, Fingerprint group
   list_numbers(subgraph);
   while (group->varies.count < seen.is_offset.count) VECTOR_PUSH(group->varies, false);
 
-  bool is_general = find_growth(structure) | has_padded_input(subgraph);
+  bool is_general = find_growth(structure) || has_padded_input(subgraph);
   // Where unpadded inputs differ too, this is more likely another place in the model than the same one again.
   if (is_general && subgraph->plans.count >= DISTINCTIVE_OPS) mark_changed_slots(group, structure, true);
   bool is_source = subgraph->inputs.count == 0;

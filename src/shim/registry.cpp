@@ -109,6 +109,7 @@ void register_table() {
 
 std::vector<std::pair<std::string, int64_t>> row_call_counts() {
   std::vector<std::pair<std::string, int64_t>> counts;
+  counts.reserve(call_counts.size());
   for (size_t i = 0; i < call_counts.size(); i++)
     counts.emplace_back(op_table_row(static_cast<int>(i))->name, call_counts[i]);
   return counts;

@@ -74,7 +74,7 @@ const at::Tensor &resize_(const at::Tensor &self, at::IntArrayRef sizes, Format 
   TORCH_CHECK(format != at::MemoryFormat::Preserve, "Unsupported memory format Preserve");
   if (self.sizes() != sizes) set_geometry(self, sizes, {});
   if (format) self.unsafeGetTensorImpl()->empty_tensor_restride(*format);
-  return self;
+  return self;  // NOLINT(bugprone-return-const-ref-from-parameter): the schema demands it
 }
 
 at::Tensor &set_storage(at::Tensor &self, at::Storage source, int64_t offset, at::IntArrayRef sizes,

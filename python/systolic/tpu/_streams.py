@@ -26,7 +26,7 @@ class Stream(torch.Stream):
         check_device(device)
         if pinned is not None and str(pinned).lower() not in _CORES:
             raise ValueError(f"pinned must be None or one of {', '.join(_CORES)}, but got {pinned!r}")
-        stream = super().__new__(cls, torch.device("tpu", 0), priority=priority)  # type: ignore[call-arg]
+        stream = super().__new__(cls, torch.device("tpu", 0), priority=priority)
         if core := _CORES[str(pinned).lower()]:
             _pinned_cores[stream.stream_id] = core
         return stream
@@ -75,7 +75,7 @@ class Event(torch.Event, metaclass=_EventType):
 
 
 def _stream_with_id(stream_id: int) -> Stream:
-    return torch.Stream.__new__(Stream, stream_id=stream_id, device_index=0, device_type=_DEVICE_TYPE)  # type: ignore[call-arg]
+    return torch.Stream.__new__(Stream, stream_id=stream_id, device_index=0, device_type=_DEVICE_TYPE)
 
 
 def default_stream(device: DeviceLike = None) -> Stream:
