@@ -56,39 +56,52 @@ static Val add_logarithms(Builder *b, Val x, Val y) {
   return v_select(b, is_settled, high, v_add(b, high, v_log1p(b, v_exp(b, v_sub(b, low, high)))));
 }
 
+// The running maximum, kept finite. Sums are relative to it, or large values would be rounded at every step.
+static Val running_peak(Builder *b, Val x, int dim) {
+  Val most = v_like(b, x, dtype_max_float(val_dtype(x)));
+  return v_clamp(b, v_scan(b, x, dim, COMBINE_MAX), v_neg(b, most), most);
+}
+
+// How far the peak stood below its present height, distance places back.
+static Val peak_drop(Builder *b, Val peak, int dim, int64_t distance) {
+  return v_sub(b, delayed(b, peak, dim, distance, v_lowest(b, val_dtype(peak))), peak);
+}
+
+typedef struct {
+  Val drops;
+  int dim;
+} LogarithmScan;
+
 static void add_next_logarithm(Builder *b, Val step, Val *sums, const void *context) {
-  int dim = *(const int *)context;
+  const LogarithmScan *scan = context;
   Val next = v_plus(b, step, 1);
   Size one = size_const(b, 1);
-  Val sum = add_logarithms(b, v_slice_at(b, *sums, dim, next, one), v_slice_at(b, *sums, dim, step, one));
-  *sums = v_update_at(b, *sums, dim, next, sum);
+  Val before = v_add(b, v_slice_at(b, *sums, scan->dim, step, one), v_slice_at(b, scan->drops, scan->dim, next, one));
+  *sums = v_update_at(b, *sums, scan->dim, next, add_logarithms(b, v_slice_at(b, *sums, scan->dim, next, one), before));
 }
 
 // One at a time, as on the CPU: the order decides which branch of the logarithm each sum is on.
-static Val running_complex_logsumexp(Builder *b, Val x, int dim) {
-  if (val_extent(b, x, dim) <= 1 || has_no_elements(b, x)) return x;
-  Size steps = size_affine(b, val_size(b, x, dim), 1, -1);
-  return v_for(b, steps, VALS(v_compact(b, x, dim)), add_next_logarithm, &dim).items[0];
+static Val complex_log_sums(Builder *b, Val terms, Val peak, int dim) {
+  Size steps = size_affine(b, val_size(b, terms, dim), 1, -1);
+  return v_for(b, steps, VALS(terms), add_next_logarithm, &(LogarithmScan){peak_drop(b, peak, dim, 1), dim}).items[0];
 }
 
-// Sums are kept relative to the running peak. Added as logarithms, large values would be rounded at every step.
-static Val running_logsumexp(Builder *b, Val x, int dim) {
-  Val most = v_like(b, x, dtype_max_float(val_dtype(x))), least = v_neg(b, most);
-  x = v_compact(b, x, dim);
-  Val peak = v_clamp(b, v_scan(b, x, dim, COMBINE_MAX), least, most), sums = v_exp(b, v_sub(b, x, peak));
-  for (int64_t distance = 1; distance < val_extent(b, x, dim); distance *= 2) {
-    Val scale = v_exp(b, v_sub(b, delayed(b, peak, dim, distance, least), peak));
-    sums = v_add(b, sums, v_mul(b, delayed(b, sums, dim, distance, v_like(b, x, 0)), scale));
-  }
-  return v_add(b, peak, v_log(b, sums));
+static Val real_log_sums(Builder *b, Val terms, Val peak, int dim) {
+  Val sums = v_exp(b, terms), zero = v_like(b, terms, 0);
+  for (int64_t distance = 1; distance < val_extent(b, terms, dim); distance *= 2)
+    sums = v_add(b, sums, v_mul(b, delayed(b, sums, dim, distance, zero), v_exp(b, peak_drop(b, peak, dim, distance))));
+  return v_log(b, sums);
 }
 
 // _logcumsumexp(Tensor self, int dim) -> Tensor
 static Val lower_logcumsumexp(Builder *b, Args *args) {
   Val x = v_widen(b, arg_tensor(args, 0));
   int dim = arg_dim(args, 1, val_rank(x));
-  Val sums = dtype_is_complex(val_dtype(x)) ? running_complex_logsumexp(b, x, dim) : running_logsumexp(b, x, dim);
-  return v_cast(b, sums, arg_dtype(args, 0));
+  if (val_extent(b, x, dim) <= 1 || has_no_elements(b, x)) return arg_tensor(args, 0);
+  x = v_compact(b, x, dim);
+  Val peak = running_peak(b, v_real(b, x), dim);
+  Val sums = (dtype_is_complex(val_dtype(x)) ? complex_log_sums : real_log_sums)(b, v_sub(b, x, peak), peak, dim);
+  return v_cast(b, v_add(b, sums, peak), arg_dtype(args, 0));
 }
 
 const OpDef scan_ops[] = {
