@@ -95,7 +95,7 @@ def main() -> None:
     text = read_text(arguments.text)
     accelerator = torch.accelerator.current_accelerator()
     if accelerator is None or accelerator.type != "tpu":
-        sys.exit('Device "tpu" is not registered. Run `python -m systolic doctor` to see why.')
+        sys.exit('Device "tpu" is not registered. Run `make build`, and set TORCH_TPU_PLATFORM=host.')
 
     tokenizer, model = load(arguments.model)
     corpus = torch.tensor(tokenizer(text, verbose=False).input_ids)
