@@ -2,7 +2,6 @@
 
 #include <stdatomic.h>
 #include <stdio.h>
-#include <string.h>
 #include <unistd.h>
 
 #include "base/clock.h"
@@ -10,7 +9,6 @@
 #include "graph/programs.h"
 #include "graph/queue.h"
 #include "graph/value.h"
-#include "hlo/contract.h"
 
 #define HOOK_PERIOD_SECONDS 0.1
 
@@ -44,8 +42,6 @@ Error *graph_start(const char *plugin_path, Target target, int64_t memory_limit,
   graph_lock();
   if (!graph_is_started()) {
     graph.target = target;
-    // The host plugin compiles a bf16 dot with an f32 result, but for some layouts and sizes then fails to run it.
-    products_widen_bf16(strcmp(runtime_info()->platform, "cpu") == 0);
     graph.memory_limit = runtime_info()->memory_limit;
     if (memory_limit) graph.memory_limit = MIN(graph.memory_limit, memory_limit);
     wait_hook = hook;

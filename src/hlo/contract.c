@@ -1,13 +1,7 @@
 // contract.c: matrix products and their generalization.
-#include "hlo/contract.h"
-
 #include <string.h>
 
 #include "hlo/v.h"
-
-static bool widens_bf16;
-
-void products_widen_bf16(bool widens) { widens_bf16 = widens; }
 
 static Precision precision_for(Builder *b, DType dtype) {
   // The setting is about f32. Narrow floats are exact in one pass, but for f16, which would lose three bits. Nobody
@@ -99,7 +93,9 @@ static Val contract(Builder *b, Val x, Val y, const Pairs *batch, const Pairs *s
   // Both sides are masked, since zero times garbage may be NaN.
   x = v_mask(b, x, summed->x_set, v_like(b, x, 0));
   y = v_mask(b, y, summed->y_set, v_like(b, y, 0));
-  if (dtype == DTYPE_BF16 && widens_bf16) {
+  // For some layouts the host plugin cannot run a bf16 dot with an f32 result. libtpu folds these casts into the
+  // product, with the same cycles and bytes as without them.
+  if (dtype == DTYPE_BF16) {
     x = v_widen(b, x);
     y = v_widen(b, y);
   }
