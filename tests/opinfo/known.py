@@ -133,11 +133,10 @@ TABLE = [
     ),
     Looser("logcumsumexp", "the gradient is a sum that cancels", dtypes="c64", variants="grad*", factor=5),
     Gap(
-        "msort",
-        "the CPU's sort of a long vector is not stable, so the gradient goes to another of several equal values",
+        "argsort msort sort",
+        "the CPU's sort of a long vector is not stable, so it orders equal values differently",
         dtypes="bf16 f16",
-        variants="grad*",
-        when=lambda case: case.index == 0,
+        when=lambda case: case.index == 0 and (case.entry.name != "msort" or case.differentiates),
     ),
     NotUnique(
         "kthvalue mode topk",
