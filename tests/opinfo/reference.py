@@ -32,11 +32,11 @@ class Reference:
 
         def widen(tensor):
             wider = WIDER.get(tensor.dtype, tensor.dtype)
-            if self.case.variant != "out" or tensor.is_conj() or tensor.is_neg():
+            base = tensor._base
+            if self.case.variant != "out" or base is None or base.dtype != tensor.dtype or tensor.is_conj():
                 return tensor.detach().to(wider).requires_grad_(tensor.requires_grad)
             # The whole storage of a strided `out` is compared.
-            storage = tensor.as_strided([tensor.untyped_storage().nbytes() // tensor.itemsize], [1], 0).to(wider)
-            return storage.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+            return base.detach().to(wider).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
         sample = self.case.sample.map_tensors(widen).map(torch.dtype, lambda d: WIDER[d] if d == dtype else d)
         outcome = _observe_on_cpu(dataclasses.replace(self.case, sample=sample))
