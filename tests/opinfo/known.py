@@ -159,6 +159,13 @@ TABLE = [
         factor=10,
     ),
     Looser(
+        "nn.functional.instance_norm",
+        "PyTorch rounds each sample's share of a parameter's gradient before it adds them up",
+        dtypes="bf16 f16",
+        variants="grad*",
+        factor=10,
+    ),
+    Looser(
         "cross linalg.cross",
         "the CPU rounds each product before they cancel",
         dtypes="bf16",
