@@ -22,7 +22,8 @@ Vals true_coordinates(Builder *b, Val mask, Size count) {
   Val *coordinates = SCRATCH(b, Val, val_rank(mask));
   Val is_missing = v_lt(b, position, v_like(b, position, 0));
   for (int d = val_rank(mask) - 1; d >= 0; d--) {
-    Val size = v_size(b, val_size(b, mask, d), val_dtype(position));
+    // XLA's compiler crashes on a division by a constant zero.
+    Val size = v_size(b, size_max(b, val_size(b, mask, d), size_const(b, 1)), val_dtype(position));
     coordinates[d] = d ? v_select(b, is_missing, v_like(b, position, -1), v_rem(b, position, size)) : position;
     position = v_div(b, position, size);
   }

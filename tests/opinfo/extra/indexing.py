@@ -48,6 +48,11 @@ def index_put_impl(make):
     yield call(make(4, 5), [torch.tensor([1, 3, 1])], make(3, 5), True, True)
 
 
+@samples_for(torch.nonzero_static)
+def nonzero_static_of_nothing(make):
+    yield call(make(5, 0, 5), size=2)
+
+
 @samples_for(aten.masked_scatter_backward.default)
 def masked_scatter_backward(make):
     yield call(make(4, 5), _mask(5, count=2), [3, 4])
