@@ -194,6 +194,13 @@ TABLE = [
         variants="grad*",
         when=lambda case: case.index == 0,
     ),
+    Looser(
+        "linalg.svd svd",
+        "the gradient divides by the gaps between singular values",
+        dtypes="f32 c64",
+        variants="grad*",
+        factor=10,
+    ),
     FaultyCpuOut("linalg.lu_solve", "with left=False the CPU turns out into a conjugate view"),
     FaultyCpuOut("nn.functional.avg_pool3d nn.functional.gelu", "the CPU leaves a strided out unwritten"),
 ]
