@@ -138,3 +138,10 @@ def test_fused_optimizer_under_grad_scaler(optimizer, mode):
         return weight.detach().cpu(), scaler.get_scale()
 
     torch.testing.assert_close(train("tpu", True), train("cpu", False))
+
+
+def test_fused_optimizer_follows_strides():
+    storage, grad = torch.arange(8.0, device="tpu"), torch.ones(4, device="tpu")
+    flags = {"nesterov": False, "maximize": False, "is_first_step": False}
+    torch._fused_sgd_([storage[::2]], [grad], [], weight_decay=0, momentum=0, lr=0.5, dampening=0, **flags)
+    assert storage.tolist() == [-0.5, 1, 1.5, 3, 3.5, 5, 5.5, 7]

@@ -80,7 +80,9 @@ def _sort_eigenpairs(result):
 
 TABLE = [
     Looser("__rpow__ _foreach_pow pow", "a complex power magnifies the rounding of its angle", dtypes="c64", factor=10),
+    Looser("_foreach_mm", "long sums that cancel, in another order than the CPU's", dtypes="c64", factor=4),
     Gap("chalf", "the device has no complex32"),
+    Gap("extra.fused_ada* extra.fused_sgd", "the CPU ignores strides, and updates the gaps", variants="strided"),
     Looser(
         "ldexp special.xlog1py xlogy",
         "a broadcast operand's gradient sums rounded terms that cancel",
