@@ -45,7 +45,7 @@ typedef struct {
   Val (*binary)(Builder *b, Val x, Val y);
 
   // For an op whose result's size depends on data: returns an integer scalar, which is read from the device before
-  // lower runs. See arg_measured.
+  // lower runs, or else a val_integer if this call needs no read. See arg_measured.
   Lowering measure;
 } OpDef;
 
