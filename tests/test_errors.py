@@ -61,6 +61,13 @@ def test_mixing_devices_names_the_fix():
         torch.ones(2, device="tpu:1")
 
 
+def test_too_many_dimensions_are_refused():
+    as_bytes = torch.zeros(4, dtype=torch.uint8).to("tpu")
+    for misuse in (lambda: torch.ones([1] * 40).to("tpu"), lambda: as_bytes.view(torch.float32).view([1] * 40) + 1):
+        with pytest.raises(RuntimeError, match="at most 32 dimensions"):
+            misuse()
+
+
 def test_a_bad_index_raises_once_at_the_next_read(mode):
     table = torch.arange(6.0).view(3, 2).to("tpu")
     rows = F.embedding(torch.tensor([1, 3]).to("tpu"), table)

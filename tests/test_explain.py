@@ -94,7 +94,7 @@ from tests.test_modes import scrambled_chain
 
 _progress._PATIENCE_SECONDS = 0
 torch.use_deterministic_algorithms(True)
-scrambled_chain(torch.ones(4).to("tpu"), 300).cpu()
+scrambled_chain(torch.ones(4).to("tpu"), 500).cpu()
 """
     environment = {**os.environ, "TORCH_TPU_DEFER_AND_FUSE": "1", "TORCH_TPU_TIER2_COMPILATION_CACHE": "disabled"}
     screen, terminal = pty.openpty()

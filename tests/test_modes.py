@@ -267,9 +267,10 @@ def test_python_runs_ahead_of_the_compiler_and_ctrl_c_ends_a_wait():
 
         torch.use_deterministic_algorithms(True)
         x = torch.randn(16)
-        y = scrambled_chain(x.to("tpu"), 300)
+        y = scrambled_chain(x.to("tpu"), 500)
         torch.tpu.Event().record()
         assert (_C.stats()["launches"], _C.stats()["compiles"]) == (1, 0)
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits SIG_IGN
         threading.Timer(0.02, os.kill, (os.getpid(), signal.SIGINT)).start()
         try:
             y.cpu()
@@ -277,7 +278,7 @@ def test_python_runs_ahead_of_the_compiler_and_ctrl_c_ends_a_wait():
             assert _C.stats()["compiles"] == 0, "the wait outlasted the compile"
         else:
             raise AssertionError("not interrupted")
-        torch.testing.assert_close(y.cpu(), scrambled_chain(x, 300))
+        torch.testing.assert_close(y.cpu(), scrambled_chain(x, 500))
         """,
         {"TORCH_TPU_DEFER_AND_FUSE": "1", "TORCH_TPU_TIER2_COMPILATION_CACHE": "disabled"},
     )

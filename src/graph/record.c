@@ -161,6 +161,7 @@ static Error *apply_effects(const Scope *scope, const Call *call, Plan *plan, co
 static Error *adopt_type(const Scope *scope, const Tensor *tensor) {
   Storage *storage = tensor->storage;
   if (!storage->value || storage->geometry->view.dtype != DTYPE_U8 || dtype_size(tensor->view.dtype) == 1) return NULL;
+  TRY(tensor_check_bounds(tensor));
   if (scope->recorder || storage->geometry->view.rank != 1 || !tensor_covers_storage(tensor)) return NULL;
   Tensor plain = {storage, {tensor->view.dtype, tensor->view.rank, tensor->view.sizes, tensor->view.strides}};
   Value *value;

@@ -81,6 +81,11 @@ def _sort_eigenpairs(result):
 TABLE = [
     Looser("__rpow__ _foreach_pow pow", "a complex power magnifies the rounding of its angle", dtypes="c64", factor=10),
     Looser("_foreach_mm", "long sums that cancel, in another order than the CPU's", dtypes="c64", factor=4),
+    Gap(
+        "extra.embedding_bag_dense_backward",
+        "the CPU's result changes when its index arguments are strided",
+        variants="*strided",
+    ),
     Gap("chalf", "the device has no complex32"),
     Gap("extra.fused_ada* extra.fused_sgd", "the CPU ignores strides, and updates the gaps", variants="strided"),
     Looser(

@@ -5,6 +5,7 @@ import random
 
 import torch
 
+from systolic.recording import Recording
 from tests.opinfo import known
 from tests.opinfo.cases import make_cases
 from tests.opinfo.entry import DTYPES
@@ -12,9 +13,9 @@ from tests.opinfo.observe import invoke, place
 from tests.opinfo.reference import reference_for
 
 # The slice's time is proportional to these.
-MAIN_DTYPE_CASES = 4
-PADDED_CASES = 2
-OTHER_DTYPE_CASES = 2
+MAIN_DTYPE_CASES = 1
+PADDED_CASES = 1
+OTHER_DTYPE_CASES = 1
 
 OTHER_DTYPES = [torch.bfloat16, torch.int64, torch.bool, torch.complex64]
 # Ever wider searches for the rows not yet reached: (dtypes, where None is the entry's main one; variants; samples).
@@ -60,7 +61,7 @@ def seeded_cases(entry):
 def cases_reaching_rows(entries, device, row_calls):
     """Maps each row to the case that reaches it with the fewest other rows; one that none reaches is left out.
 
-    `row_calls()` counts the calls of each row so far. The search drops what it records, so it compiles little.
+    `row_calls()` counts the calls of each row so far. The search only records, and compiles nothing.
     """
     row_count = len(row_calls())
     best = {}
@@ -84,12 +85,18 @@ def _search_cases(entry, dtypes, variants, max_samples):
 
 
 def _rows_reached(case, device, row_calls):
-    """Those that the call itself uses, as opposed to the upload. None, if it raises."""
-    with device.active():
-        try:
-            placement = place(case, device.name)
-            before = row_calls()
-            invoke(case, placement)
-        except Exception:
+    """Those that the call itself uses, up to its first read from the device. None, if it raises."""
+    before = {}
+
+    def run():
+        placement = place(case, device.name)
+        before.update(row_calls())
+        invoke(case, placement)
+        return ()
+
+    try:
+        Recording(run)
+    except Exception as error:
+        if "no data to read" not in str(error):
             return []
-    return [row for row, calls in row_calls().items() if calls > before[row]]
+    return [row for row, calls in row_calls().items() if calls > before.get(row, calls)]

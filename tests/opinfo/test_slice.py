@@ -14,6 +14,13 @@ SHARDS = 8
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
+@pytest.fixture(autouse=True)
+def quick_compiles():
+    """The samples are tiny, so their time is the compiler's. XLA's own passes still run; only LLVM's are skipped."""
+    with torch.tpu.compiler.custom_compiler_options({"xla_backend_optimization_level": "0"}):
+        yield
+
+
 def rerun_command(case):
     options = f"--dtypes {case.dtype_name} --sample {case.index}{' --padded' if case.padded else ''}"
     return f"python -m tests.opinfo {case.entry.name} {options}"
