@@ -86,6 +86,19 @@ TABLE = [
         "the CPU's result changes when its index arguments are strided",
         variants="*strided",
     ),
+    Gap(
+        "narrow_copy",
+        "a bad dimension raises IndexError, as it does for narrow",
+        dtypes="errors",
+        when=lambda case: case.index == 1,
+    ),
+    Looser(
+        "nn.functional.linear_cross_entropy",
+        "the gradient is a product of rounded terms that cancel",
+        dtypes="bf16",
+        variants="grad*",
+        factor=10,
+    ),
     Gap("chalf", "the device has no complex32"),
     Gap("extra.fused_ada* extra.fused_sgd", "the CPU ignores strides, and updates the gaps", variants="strided"),
     Looser(
