@@ -200,9 +200,9 @@ static Val lower_multinomial(Builder *b, Args *args) {
 
 const OpDef random_ops[] = {
     {"native_dropout", lower_native_dropout, FLOATS, RANDOM},
-    {"native_dropout_backward", lower_native_dropout_backward, FLOATS, POINTWISE},
+    {"native_dropout_backward", lower_native_dropout_backward, INEXACT, POINTWISE | TO_FLOAT},
     {"_fused_dropout", lower_fused_dropout, FLOATS, RANDOM},
-    {"_masked_scale", lower_native_dropout_backward, FLOATS, POINTWISE},
+    {"_masked_scale", lower_native_dropout_backward, INEXACT, POINTWISE | TO_FLOAT},
     {"bernoulli", lower_bernoulli, FLOATS, RANDOM | CASTS_OUT},
     {"bernoulli_.float|Tensor", lower_bernoulli_fill, BOOLS | REALS, RANDOM},
     {"random_.default|to", lower_random_to, BOOLS | REALS, RANDOM},
