@@ -26,8 +26,8 @@ enum { DEVICES_REPLICAS = 1, DEVICES_COMPUTATIONS = 2, DEVICES_OF_COMPUTATION = 
 enum { MAP_KEY = 1, MAP_VALUE = 2 };
 enum { OVERRIDE_STRING = 1 };
 
-// A program of about one op.
-enum { SMALL_PROGRAM_BYTES = 1536 };
+// A program of a few dozen ops, such as one layer of a model.
+enum { SMALL_PROGRAM_BYTES = 65536 };
 
 static const struct {
   const char *platform;  // NULL for all
@@ -43,7 +43,7 @@ static const struct {
     {"cpu", {"xla_cpu_enable_fast_min_max", "False"}, false},
     // Doubles the speed of transcendental functions with AVX-512, and changes nothing without it.
     {"cpu", {"xla_cpu_prefer_vector_width", "512"}, false},
-    // The older emitters compile one op a third faster, but a training step up to twice as slowly.
+    // The older emitters compile small programs a quarter faster, but a whole training step up to twice as slowly.
     {"cpu", {"xla_cpu_use_fusion_emitters", "False"}, true},
 };
 
