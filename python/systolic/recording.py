@@ -1,12 +1,27 @@
 """Records a function's ops on data-less tensors, as one program."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch.utils import _pytree as pytree
 
 from systolic import _C
+
+
+@contextlib.contextmanager
+def keeping_random_state() -> Iterator[None]:
+    """Random ops draw their keys when a recording is called, so those that they draw as it is made are given back."""
+    generator = _C.default_generator()
+    offset = generator.get_offset()
+    try:
+        yield
+    finally:
+        generator.set_offset(offset)
+
+
+def _outside_inference_mode() -> contextlib.AbstractContextManager[object]:
+    return torch.inference_mode(mode=False) if torch.is_inference_mode_enabled() else contextlib.nullcontext()
 
 
 class Recording:
@@ -24,20 +39,16 @@ class Recording:
             for output in outputs:
                 if not isinstance(output, torch.Tensor):
                     raise TypeError(f"a recorded function must return only tensors, but it returned {output!r}")
-            self._mutated = [index for index, placeholder in enumerate(placeholders) if placeholder._version > 0]
-            self._outputs = [torch.empty_like(output, device="meta") for output in outputs]
-            return [*outputs, *(placeholders[index] for index in self._mutated)]
+            return outputs
 
-        with torch.inference_mode(mode=False) if torch.is_inference_mode_enabled() else contextlib.nullcontext():
-            self._native = _C.record(run_on, [torch.empty_like(example, device="meta") for example in examples])
+        with keeping_random_state(), _outside_inference_mode():
+            self._native = _C.Recorded(run_on, [torch.empty_like(example, device="meta") for example in examples])
 
     def __call__(self, *inputs: torch.Tensor) -> object:
         """Runs the ops as one program, outside autograd. Inputs that the function changed in place are changed."""
-        outputs = [torch.empty_like(output, device="tpu") for output in self._outputs]
-        self._native.run(inputs, [*outputs, *(inputs[index] for index in self._mutated if index < len(inputs))])
-        return pytree.tree_unflatten(outputs, self._structure)
+        return pytree.tree_unflatten(self._native.call(inputs), self._structure)
 
     @property
     def stablehlo(self) -> str:
         """The program's text."""
-        return self._native.stablehlo()
+        return self._native.stablehlo(False)

@@ -15,6 +15,7 @@ typedef enum {
   ERR_NOT_IMPLEMENTED,
   ERR_LINALG,
   ERR_OUT_OF_MEMORY,
+  ERR_NEEDS_DATA,  // a read of a tensor that is only being recorded
   ERR_INTERRUPTED,
   ERR_INTERNAL,  // a fault of ours, not of the caller's
 } ErrorKind;

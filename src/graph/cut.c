@@ -28,37 +28,40 @@ static void choose_outputs(const NodeVector *cut) {
   }
 }
 
+static void flatten(const NodeVector *cut) {
+  subgraph_fill(&subgraph, 0, NULL, cut);
+  choose_outputs(cut);
+  subgraph_seal(&subgraph, true);
+}
+
 static Failure *failure_among_inputs(void) {
   for (int i = 0; i < subgraph.inputs.count; i++)
-    if (subgraph.inputs.items[i]->failure) return failure_retain(subgraph.inputs.items[i]->failure);
+    if (subgraph.inputs.items[i]->failure) return subgraph.inputs.items[i]->failure;
   return NULL;
 }
 
 // Whether compiling each distinct op would be much quicker than compiling them all together.
 static bool is_worth_bypassing(const Subgraph *whole) {
-  if (whole->plans.count < QUICK_START_OPS) return false;
+  if (whole->block.plans.count < QUICK_START_OPS) return false;
   Map distinct = {0};
-  for (int i = 0; i < whole->plans.count; i++) {
+  for (int i = 0; i < whole->block.plans.count; i++) {
     Fingerprint key = {0};
-    hash_word(&key, (uintptr_t)whole->plans.items[i]);
-    map_put(&distinct, key, whole->plans.items[i]);
+    hash_word(&key, (uintptr_t)whole->block.plans.items[i]);
+    map_put(&distinct, key, whole->block.plans.items[i]);
   }
-  bool is_worth_it = distinct.count * QUICK_START_OPS_PER_PROGRAM <= (size_t)whole->plans.count;
+  bool is_worth_it = distinct.count * QUICK_START_OPS_PER_PROGRAM <= (size_t)whole->block.plans.count;
   map_destroy(&distinct, NULL);
   return is_worth_it;
 }
 
 // Returns false, having launched nothing, if the nodes should run one by one instead.
 static bool launch(const NodeVector *cut, const Request *request) {
-  subgraph_fill(&subgraph, 0, NULL, cut);
-  choose_outputs(cut);
-  subgraph_seal(&subgraph, true);
-
+  flatten(cut);
   Instance instance = {0};
   Failure *failure = failure_among_inputs();
   Error *error = failure ? NULL : programs_find(&subgraph, request, &instance);
   if (failure || error) {
-    queue_add_failure(failure ? failure : failure_create(error), outputs.count, outputs.items);
+    queue_add_failure(failure ? failure_retain(failure) : failure_create(error), outputs.count, outputs.items);
     return true;
   }
   Program *program = instance.program;
@@ -72,7 +75,7 @@ static bool launch(const NodeVector *cut, const Request *request) {
   }
   queue_add(&instance, &subgraph, outputs.items);
   if (events_are_verbose())
-    events_add((Event){EVENT_CUT, cut_reason_name(request->reason), cut->count, program->number,
+    events_add((Event){EVENT_CUT, cut_reason_name(request->reason), block_op_count(&subgraph.block), program->number,
                        subgraph_summarize(&subgraph)});
   return true;
 }
@@ -98,4 +101,17 @@ void cut_before(int64_t boundary, const Scope *scope, CutReason reason) {
 void cut_for(Value *value, const Scope *scope, CutReason reason) {
   nodes_needed_for(1, &value, 0, &nodes);
   cut_nodes(scope, reason);
+}
+
+Error *cut_prepare(const Scope *scope, CutReason reason, Program **out) {
+  *out = NULL;
+  for (Node *node = nodes_oldest(); node; node = node->newer) VECTOR_PUSH(nodes, node);
+  if (!nodes.count) return NULL;
+  flatten(&nodes);
+  nodes.count = 0;
+  if (failure_among_inputs()) return NULL;
+  Instance instance;
+  TRY(programs_find(&subgraph, &(Request){scope->options, reason}, &instance));
+  *out = program_retain(instance.program);
+  return NULL;
 }

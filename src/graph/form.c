@@ -54,6 +54,12 @@ void form_extents(const Form *form, int64_t extents[MAX_RANK]) {
   for (int i = 0; i < form->factor_count; i++) extents[form->factors[i].dim] *= form->factors[i].extent;
 }
 
+DimSet form_padded_dims(const Form *form) {
+  DimSet dims = 0;
+  for (int i = 0; i < form->factor_count; i++) dims |= form->factors[i].is_padded ? DIM_BIT(form->factors[i].dim) : 0;
+  return dims;
+}
+
 void form_order(const Form *form, int64_t order[MAX_RANK]) {
   for (int i = 0, count = 0; i < form->factor_count; i++)
     if (i == 0 || form->factors[i].dim != form->factors[i - 1].dim) order[count++] = form->factors[i].dim;

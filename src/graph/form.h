@@ -31,6 +31,7 @@ void form_release(Form *form);
 
 void form_sizes(const Form *form, int64_t sizes[MAX_RANK]);
 void form_extents(const Form *form, int64_t extents[MAX_RANK]);
+DimSet form_padded_dims(const Form *form);
 // The dimensions from outermost to innermost.
 void form_order(const Form *form, int64_t order[MAX_RANK]);
 

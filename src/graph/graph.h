@@ -21,6 +21,7 @@ typedef struct {
   Precision precision;
   const CompileOptions *options;
   Recorder *recorder;     // the innermost, or NULL
+  bool gathers;           // within a compiled graph, whose ops wait for its end to be cut together
   bool is_deterministic;  // which programs run must not depend on the compiler's speed
 } Scope;
 

@@ -1,43 +1,26 @@
 #include "graph/history.h"
 
-#include <string.h>
-
 #include "base/map.h"
-#include "graph/state.h"
+#include "graph/births.h"
+#include "graph/streak.h"
 
 enum {
   MOST_RECORDS = 16384,
-  // A few sizes that take turns are as steady as one.
-  STEADY_SIZES = 4,
-  STEADY_STEPS = 32,
-  STEADY_LAUNCHES = 1024,
   // A structure this large does not recur by coincidence.
   DISTINCTIVE_OPS = 8,
-  // So many values of one size are not a model's widths.
-  MANY_VALUES = 8,
-  CHEAP_PADDING_BYTES = 4 << 20,
 };
 
-typedef struct {
-  Fingerprint recent[STEADY_SIZES];
-  int next;
-  int64_t launches, first_epoch;
-} Streak;
-
-// What is remembered under one key: a structure, a group, or the uploads of one dtype and rank.
+// What is remembered of a structure, or of a group: a structure with its unpadded sizes.
 typedef struct {
   IntVector last;       // the numbers of the latest sighting
   IntVector made;       // for a structure, the dimensions of its latest results
   VECTOR(bool) varies;  // a group's slots, or the input dimensions of a structure that grow
   int sightings;
-  DimSet changed;   // for uploads, the dimensions that seem to vary
-  DimSet differed;  // and those in which the latest two shapes differed
   int64_t deaths;
   Streak streak;
 } Record;
 
 static Map records;
-static int64_t deaths[UINT8_MAX + 1];
 
 static void record_destroy(void *pointer) {
   Record *record = pointer;
@@ -65,32 +48,6 @@ static void remember(IntVector *kept, int count, const int64_t *values) {
   for (int i = 0; i < count; i++) VECTOR_PUSH(*kept, values[i]);
 }
 
-uint8_t history_birthplace(Fingerprint group) { return (uint8_t)(1 + group.low % UINT8_MAX); }
-
-void history_note_death(uint8_t birthplace) { deaths[birthplace]++; }
-
-// Whether values that are made from nothing look like batches. Token ids, positions and masks always do.
-static bool looks_transient(Record *record, uint8_t birthplace, DType dtype) {
-  bool has_deaths = deaths[birthplace] != record->deaths;
-  record->deaths = deaths[birthplace];
-  return has_deaths || dtype == DTYPE_I64 || dtype == DTYPE_BOOL || record->sightings >= MANY_VALUES;
-}
-
-static bool streak_is_steady(Streak *streak, Fingerprint sizes, int patience) {
-  int at = 0;
-  while (at < STEADY_SIZES && !fingerprint_equal(streak->recent[at], sizes)) at++;
-  if (at == STEADY_SIZES) {
-    streak->recent[streak->next++ % STEADY_SIZES] = sizes;
-    streak->next %= STEADY_SIZES;
-    streak->launches = 0;
-    streak->first_epoch = graph.epoch;
-  }
-  streak->launches++;
-  // Launches alone would mistake the layers of one deep model for so many steps.
-  int64_t steps = MIN(streak->launches, graph.epoch - streak->first_epoch);
-  return steps >= (int64_t)patience * STEADY_STEPS || streak->launches >= (int64_t)patience * STEADY_LAUNCHES;
-}
-
 static bool has_padded_input(const Subgraph *subgraph) {
   for (int i = 0; i < subgraph->inputs.count; i++)
     if (subgraph->inputs.items[i]->form->is_padded) return true;
@@ -106,6 +63,11 @@ bool history_is_steady(const Subgraph *subgraph, const Program *program, Fingerp
     if (program->output_forms[i]->is_padded) patience = 1;
   if (has_padded_input(subgraph)) patience = 4;
   return streak_is_steady(&record_for(program->group)->streak, sizes, patience);
+}
+
+bool history_call_is_steady(const Plan *plan, Fingerprint sizes) {
+  bound_records();
+  return streak_is_steady(&record_for(plan->structure)->streak, sizes, 1);
 }
 
 // Scratch, under the lock.
@@ -125,8 +87,8 @@ static void list_numbers(const Subgraph *subgraph) {
     for (int d = 0; d < form->rank; d++) VECTOR_PUSH(seen.numbers, sizes[d]);
   }
   seen.dim_count = seen.numbers.count;
-  for (int p = 0; p < subgraph->plans.count; p++) {
-    const Plan *plan = subgraph->plans.items[p];
+  for (int p = 0; p < subgraph->block.plans.count; p++) {
+    const Plan *plan = subgraph->block.plans.items[p];
     for (int s = 0; s < plan->slot_count; s++) {
       VECTOR_PUSH(seen.numbers, plan->slots[s].value);
       VECTOR_PUSH(seen.is_offset, plan->slots[s].is_offset);
@@ -143,8 +105,8 @@ static bool contains(const IntVector *values, int64_t value) {
 static void note_results(Record *structure, const Subgraph *subgraph) {
   enum { MOST_DIMENSIONS = 64 };
   structure->made.count = 0;
-  for (int p = 0; p < subgraph->plans.count; p++) {
-    const Plan *plan = subgraph->plans.items[p];
+  for (int p = 0; p < subgraph->block.plans.count; p++) {
+    const Plan *plan = subgraph->block.plans.items[p];
     const Geometry *result = plan->results[0].geometry;
     for (int d = 0; result && d < result->view.rank && structure->made.count < MOST_DIMENSIONS; d++)
       if (!contains(&structure->made, result->view.sizes[d])) VECTOR_PUSH(structure->made, result->view.sizes[d]);
@@ -173,14 +135,14 @@ static void mark_changed_slots(Record *group, const Record *earlier, bool length
 
 // Waiting to see such an offset change would double the programs of every loop that indexes by its counter.
 static void mark_indices(Record *group, const Subgraph *subgraph) {
-  for (int p = 0, slot = 0; p < subgraph->plans.count; p++) {
-    const Plan *plan = subgraph->plans.items[p];
+  for (int p = 0, slot = 0; p < subgraph->block.plans.count; p++) {
+    const Plan *plan = subgraph->block.plans.items[p];
     for (int s = 0; s < plan->slot_count; s++) group->varies.items[slot++] |= plan->slots[s].is_index;
   }
 }
 
 static DType last_result_dtype(const Subgraph *subgraph) {
-  const Geometry *result = subgraph->plans.items[subgraph->plans.count - 1]->results[0].geometry;
+  const Geometry *result = subgraph->block.plans.items[subgraph->block.plans.count - 1]->results[0].geometry;
   return result ? result->view.dtype : DTYPE_NONE;
 }
 
@@ -193,10 +155,11 @@ const Generality *history_generalize(const Subgraph *subgraph, Fingerprint group
 
   bool is_general = find_growth(structure) || has_padded_input(subgraph);
   // Where unpadded inputs differ too, this is more likely another place in the model than the same one again.
-  if (is_general && subgraph->plans.count >= DISTINCTIVE_OPS) mark_changed_slots(group, structure, true);
+  if (is_general && block_op_count(&subgraph->block) >= DISTINCTIVE_OPS) mark_changed_slots(group, structure, true);
   bool is_source = subgraph->inputs.count == 0;
   mark_changed_slots(group, group,
-                     !is_source || looks_transient(group, history_birthplace(group_key), last_result_dtype(subgraph)));
+                     !is_source || births_look_transient(birthplace_of(group_key), &group->deaths, group->sightings,
+                                                         last_result_dtype(subgraph)));
   mark_indices(group, subgraph);
   for (int s = 0; s < group->varies.count; s++) is_general |= group->varies.items[s];
 
@@ -207,63 +170,4 @@ const Generality *history_generalize(const Subgraph *subgraph, Fingerprint group
   group->sightings++;
   generality = (Generality){group->varies.items, structure->varies.items};
   return is_general ? &generality : NULL;
-}
-
-// The dimensions in which a shape differs from an earlier one, if they look like one length that changed, apart from
-// those that are known to vary. Otherwise 0.
-static DimSet changed_length(const int64_t *earlier, const View *view, DimSet known) {
-  DimSet changed = 0;
-  int first = -1;
-  for (int d = 0; d < view->rank; d++) {
-    if (earlier[d] == view->sizes[d]) continue;
-    changed |= DIM_BIT(d);
-    if (dims_have(known, d)) continue;
-    if (first < 0) first = d;
-    if (earlier[d] != earlier[first] || view->sizes[d] != view->sizes[first]) return 0;
-  }
-  return changed;
-}
-
-static bool is_cheap_to_pad(const View *view, DimSet dims) {
-  double bytes = dtype_size(view->dtype) * (double)view_numel(view), padded = bytes;
-  for (int d = 0; d < view->rank; d++)
-    if (dims_have(dims, d) && view->sizes[d] > 1) padded *= (double)bucket_of(view->sizes[d]) / (double)view->sizes[d];
-  return __builtin_popcountll(dims) <= 2 && padded <= MAX(4 * bytes, CHEAP_PADDING_BYTES);
-}
-
-// site->last holds the latest few new shapes, newest first.
-static DimSet choose_padding(Record *site, uint8_t birthplace, const View *view) {
-  DimSet changed = 0;
-  for (int at = 0; at < site->last.count; at += view->rank) {
-    DimSet dims = changed_length(site->last.items + at, view, site->changed);
-    if (dims && (!changed || __builtin_popcountll(dims) < __builtin_popcountll(changed))) changed = dims;
-  }
-  // Two lengths that change together, like an image's, count once they have done so twice running.
-  DimSet differed = site->last.count ? changed_length(site->last.items, view, dims_below(view->rank)) : 0;
-  if (!changed && differed == site->differed) changed = differed;
-  site->differed = differed;
-  site->sightings = changed && changed == site->changed ? site->sightings + 1 : 2;
-  site->changed = changed;
-
-  for (int d = 0; site->last.count < MANY_VALUES * view->rank && d < view->rank; d++) VECTOR_PUSH(site->last, 0);
-  memmove(site->last.items + view->rank, site->last.items, (size_t)(site->last.count - view->rank) * sizeof(int64_t));
-  memcpy(site->last.items, view->sizes, (size_t)view->rank * sizeof(int64_t));
-  return looks_transient(site, birthplace, view->dtype) && is_cheap_to_pad(view, changed) ? changed : 0;
-}
-
-DimSet history_pad_upload(const View *view, uint8_t *birthplace) {
-  if (view->rank == 0) return 0;
-  bound_records();
-  Fingerprint site_key = {0};
-  hash_ints(&site_key, (int64_t[]){view->dtype, view->rank}, 2);
-  Fingerprint shape_key = site_key;
-  hash_ints(&shape_key, view->sizes, view->rank);
-  *birthplace = history_birthplace(site_key);
-
-  // A shape keeps its first treatment, since programs exist for that, until it proves steady.
-  Record *site = record_for(site_key), *shape = record_for(shape_key);
-  if (!shape->sightings) shape->changed = choose_padding(site, *birthplace, view);
-  shape->sightings = 1;
-  if (shape->changed && streak_is_steady(&site->streak, shape_key, 1)) shape->changed = 0;
-  return shape->changed;
 }

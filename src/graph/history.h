@@ -2,7 +2,7 @@
 // result. Needs the graph's lock.
 //
 // Padding starts where a size is born: in an upload, a factory, a slice, or a sequence that grows. It then spreads
-// with the buffers. An unpadded buffer is never padded afterwards, as that would itself take a program for each size.
+// with the buffers. Eager ops never pad an unpadded buffer, as that would itself take a program for each size.
 #pragma once
 
 #include "graph/program.h"
@@ -14,12 +14,7 @@ const Generality *history_generalize(const Subgraph *subgraph, Fingerprint group
 // own.
 bool history_is_steady(const Subgraph *subgraph, const Program *program, Fingerprint sizes);
 
-// The dimensions that an upload of this shape should pad. Sets *birthplace for its value.
-DimSet history_pad_upload(const View *view, uint8_t *birthplace);
-
-// Tensors of many sizes that are made from nothing may be batches, or a model's weights. Batches die in between. So
-// such a value names its birthplace, which is never 0, and reports there when it dies.
-uint8_t history_birthplace(Fingerprint group);
-void history_note_death(uint8_t birthplace);
+// The same for each call of a compiled graph, whose inputs then need no padding.
+bool history_call_is_steady(const Plan *plan, Fingerprint sizes);
 
 void history_clear(void);

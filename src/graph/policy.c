@@ -67,12 +67,14 @@ void policy_cut_for(const Scope *scope, Value *value, CutReason reason) {
   if (value->node) cut_for(value, scope, reason);
 }
 
-static void cut_if_due(const Scope *scope) {
+static void cut_repeats(const Scope *scope) {
   int64_t boundaries[REPEATS_MOST_CUTS];
   int count = repeats_add(&policy.repeats, policy.signature, policy.first_sequence, boundaries);
   for (int i = 0; i < count; i++) cut_before(boundaries[i], scope, CUT_REPEAT);
   if (count) policy.result_bytes = 0;
+}
 
+static void cut_if_too_much(const Scope *scope) {
   if (graph.stats.pending_ops >= MOST_PENDING_NODES)
     policy_cut_all(scope, CUT_TOO_MANY_OPS);
   else if (policy.upload_bytes >= MOST_PENDING_UPLOAD_BYTES || policy.result_bytes >= graph.memory_limit / 2)
@@ -87,18 +89,24 @@ static Error *launch_since(int64_t queued_before) {
   return queue_take_failure(queued_before);
 }
 
+Error *policy_launch(const Scope *scope, int64_t queued_before) {
+  return scope->mode == MODE_DEBUG ? queue_finish() : launch_since(queued_before);
+}
+
 Error *graph_end_op(const Scope *scope) {
   TRY(graph_enter());
   graph.stats.ops++;
   Error *error = NULL;
   if (!scope->recorder) {
     int64_t queued_before = queue_count();
-    if (scope->mode != MODE_FUSE)
+    if (scope->mode != MODE_FUSE && !scope->gathers) {
       policy_cut_all(scope, scope->mode == MODE_DEBUG ? CUT_DEBUG : CUT_EACH_OP);
-    else if (policy.has_nodes)
-      cut_if_due(scope);
+    } else if (policy.has_nodes) {
+      if (!scope->gathers) cut_repeats(scope);
+      cut_if_too_much(scope);
+    }
     policy.has_nodes = false;
-    error = scope->mode == MODE_DEBUG ? queue_finish() : launch_since(queued_before);
+    error = policy_launch(scope, queued_before);
   }
   graph_leave();
   return error;
@@ -107,9 +115,10 @@ Error *graph_end_op(const Scope *scope) {
 Error *graph_flush(const Scope *scope, CutReason reason) {
   TRY(graph_enter());
   int64_t queued_before = queue_count();
-  graph.epoch++;
+  // A model that is compiled block by block takes many graphs to one step.
+  graph.epoch += reason != CUT_RECORDING;
   policy_cut_all(scope, reason);
-  Error *error = launch_since(queued_before);
+  Error *error = policy_launch(scope, queued_before);
   graph_leave();
   return error;
 }

@@ -10,3 +10,5 @@ void policy_note_upload(int64_t bytes);
 // Cuts every pending node, or only those that the value needs.
 void policy_cut_all(const Scope *scope, CutReason reason);
 void policy_cut_for(const Scope *scope, Value *value, CutReason reason);
+// Starts what has been queued since the given count of launches, and in Debug mode waits for it.
+MUST_USE Error *policy_launch(const Scope *scope, int64_t queued_before);

@@ -3,8 +3,8 @@
 #include <string.h>
 
 #include "base/map.h"
-#include "graph/state.h"
 #include "hlo/v.h"
+#include "ops/composite.h"
 
 enum { MOST_WASTED_BYTES = 256 << 20 };
 
@@ -58,26 +58,18 @@ static Size lower_slot(Lowerer *l, Slot slot) {
 
 static Vals lower_outputs(Lowerer *l) {
   Builder *b = l->b;
-  const Subgraph *subgraph = l->subgraph;
-  // Laid out so that an operand indexes it directly, inputs being negative.
-  Val *values = SCRATCH(b, Val, subgraph->inputs.count + subgraph->result_count) + subgraph->inputs.count;
-  for (int i = 0; i < subgraph->inputs.count; i++) values[-1 - i] = lower_input(l, i);
-
-  const int *operand = subgraph->operands.items;
-  for (int p = 0, result_count = 0, number_count = 0; p < subgraph->plans.count && !builder_failed(b); p++) {
-    Plan *plan = subgraph->plans.items[p];
-    Val *inputs = SCRATCH(b, Val, plan->input_count);
-    Size *slots = SCRATCH(b, Size, plan->slot_count);
-    for (int i = 0; i < plan->input_count; i++) inputs[i] = values[*operand++];
-    for (int i = 0; i < plan->slot_count; i++) slots[i] = lower_slot(l, plan->slots[i]);
-    const Number *numbers = plan->number_count ? subgraph->numbers.items + number_count : NULL;
-    Vals results = plan_lower(b, plan, inputs, slots, numbers, number_count);
-    for (int i = 0; i < results.count; i++) values[result_count++] = results.items[i];
-    number_count += plan->number_count;
+  const Block *block = &l->subgraph->block;
+  Val *inputs = SCRATCH(b, Val, block->input_count);
+  for (int i = 0; i < block->input_count; i++) inputs[i] = lower_input(l, i);
+  Size *slots = SCRATCH(b, Size, block_slot_count(block));
+  for (int p = 0, count = 0; p < block->plans.count; p++) {
+    const Plan *plan = block->plans.items[p];
+    for (int i = 0; i < plan->slot_count; i++) slots[count++] = lower_slot(l, plan->slots[i]);
   }
-  Val *outputs = SCRATCH(b, Val, subgraph->outputs.count);
-  for (int i = 0; i < subgraph->outputs.count; i++) outputs[i] = values[subgraph->outputs.items[i]];
-  return (Vals){subgraph->outputs.count, outputs};
+  // Only recorded graphs have literals, and keep them within their plans.
+  int *sources = SCRATCH(b, int, block->numbers.count);
+  for (int i = 0; i < block->numbers.count; i++) sources[i] = i;
+  return block_lower(b, block, (Invocation){inputs, slots, .sources = sources});
 }
 
 static void keep_output(Builder *b, Program *program, int index, Val output) {
@@ -123,13 +115,14 @@ static bool uses_varying_sizes(const Program *program, const Subgraph *subgraph)
   return uses;
 }
 
-Error *program_lower(const Subgraph *subgraph, const Generality *generality, Program **out, Text *stablehlo,
-                     bool *is_wasteful) {
-  Lowerer l = {builder_create(graph.target), subgraph, generality};
+Error *program_lower(const Subgraph *subgraph, const Generality *generality, Target target, Program **out,
+                     Text *stablehlo, bool *is_wasteful) {
+  Lowerer l = {builder_create(target), subgraph, generality};
   Vals outputs = lower_outputs(&l);
   Error *error = builder_take_error(l.b);
   if (!error) {
-    builder_print(l.b, outputs, stablehlo);
+    const Composite *compiled = subgraph_compiled_graph(subgraph);
+    builder_print(l.b, compiled ? compiled->module_name : NULL, outputs, stablehlo);
     *out = keep_program(l.b, outputs);
     if (generality && uses_varying_sizes(*out, subgraph)) (*out)->formulas = size_formulas_create(l.b);
     *is_wasteful = builder_summary(l.b).wasted_bytes > MOST_WASTED_BYTES;

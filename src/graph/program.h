@@ -39,8 +39,8 @@ typedef struct Program {
 
 // Lowers the subgraph, for its present sizes alone if generality is NULL. The program has no executable yet.
 // *is_wasteful tells that its padding costs too much.
-MUST_USE Error *program_lower(const Subgraph *subgraph, const Generality *generality, Program **out, Text *stablehlo,
-                              bool *is_wasteful);
+MUST_USE Error *program_lower(const Subgraph *subgraph, const Generality *generality, Target target, Program **out,
+                              Text *stablehlo, bool *is_wasteful);
 Program *program_retain(Program *program);
 void program_release(Program *program);
 

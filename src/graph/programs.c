@@ -1,11 +1,13 @@
 #include "graph/programs.h"
 
 #include "base/map.h"
+#include "base/mappings.h"
+#include "graph/births.h"
 #include "graph/events.h"
 #include "graph/history.h"
 #include "graph/state.h"
 
-enum { MOST_PROGRAMS = 4096 };
+enum { MOST_PROGRAMS = 4096, TEXT_BYTES_BETWEEN_COUNTS = 256 << 10 };
 
 static Map programs;  // to the first of a list of variants
 static Program *oldest, *newest;
@@ -47,9 +49,20 @@ static void file(Program *program, Fingerprint key) {
   graph.stats.held_programs++;
 }
 
+// The host's compiler maps memory for each kernel of a program, and aborts the process when the kernel refuses it more.
+static void make_room_for(const Text *stablehlo) {
+  static size_t uncounted_bytes;
+  uncounted_bytes += stablehlo->length;
+  if (uncounted_bytes < TEXT_BYTES_BETWEEN_COUNTS) return;
+  uncounted_bytes = 0;
+  if (mappings_share_used() < 0.5) return;
+  for (int64_t kept = graph.stats.held_programs * 3 / 4; graph.stats.held_programs > kept;) evict(oldest);
+}
+
 void programs_clear(void) {
   while (oldest) evict(oldest);
   history_clear();
+  births_clear();
 }
 
 static bool guards_hold(const Program *program) {
@@ -80,15 +93,15 @@ static Fingerprint key_of(const Subgraph *subgraph, const CompileOptions *option
     const Form *form = subgraph->inputs.items[i]->form;
     hash_fingerprint(&key, kind == KEY_GROUP ? form->pattern : kind == KEY_PHYSICAL ? form->physical : form->exact);
   }
-  for (int i = 0; kind == KEY_EXACT && i < subgraph->plans.count; i++)
-    if (subgraph->plans.items[i]->slot_count) hash_fingerprint(&key, subgraph->plans.items[i]->dimensions);
+  for (int i = 0; kind == KEY_EXACT && i < subgraph->block.plans.count; i++)
+    if (subgraph->block.plans.items[i]->slot_count) hash_fingerprint(&key, subgraph->block.plans.items[i]->dimensions);
   return key;
 }
 
 // A lowering that cannot serve padded sizes, or only at great cost, is redone for fixed ones.
 static Error *lower(const Subgraph *subgraph, const Generality *generality, Program **out, Text *stablehlo) {
   bool is_wasteful = false;
-  Error *error = program_lower(subgraph, generality, out, stablehlo, &is_wasteful);
+  Error *error = program_lower(subgraph, generality, graph.target, out, stablehlo, &is_wasteful);
   if (!generality || (!error && !is_wasteful)) return error;
   if (error)
     graph.stats.padding_faults++;
@@ -96,7 +109,7 @@ static Error *lower(const Subgraph *subgraph, const Generality *generality, Prog
     program_release(*out);
   error_destroy(error);
   text_destroy(stablehlo);
-  return program_lower(subgraph, NULL, out, stablehlo, &is_wasteful);
+  return program_lower(subgraph, NULL, graph.target, out, stablehlo, &is_wasteful);
 }
 
 static void report(const Subgraph *subgraph, const Request *request, const Program *program, bool is_steady,
@@ -107,7 +120,7 @@ static void report(const Subgraph *subgraph, const Request *request, const Progr
   text_format(&detail, "%soptions #%08x\nsizes %s\n", lines,
               (unsigned)compile_options_fingerprint(request->options).low, program->formulas ? "varying" : fixed);
   free(lines);
-  events_add((Event){EVENT_PROGRAM, cut_reason_name(request->reason), subgraph->plans.count, program->number,
+  events_add((Event){EVENT_PROGRAM, cut_reason_name(request->reason), block_op_count(&subgraph->block), program->number,
                      text_take(&detail), events_are_verbose() ? mem_copy_string(stablehlo->data) : NULL});
 }
 
@@ -121,11 +134,14 @@ static Error *create(const Subgraph *subgraph, const Request *request, bool is_s
   Program *program = *out;
   program->number = ++graph.stats.programs;
   program->group = group;
-  program->birthplace = subgraph->inputs.count ? 0 : history_birthplace(group);
+  program->birthplace = subgraph->inputs.count ? 0 : birthplace_of(group);
   program->is_bypassable = !generality && !is_steady && request->can_bypass && request->can_bypass(subgraph);
   report(subgraph, request, program, is_steady, &stablehlo);
+  make_room_for(&stablehlo);
+  const CompileOptions *options = request->options;
+  if (subgraph_compiled_graph(subgraph)) options = compile_options_for_compiled_graph(options);
   program->executable =
-      executable_request(&stablehlo, request->options, program->is_bypassable ? PRIORITY_BACKGROUND : PRIORITY_AWAITED);
+      executable_request(&stablehlo, options, program->is_bypassable ? PRIORITY_BACKGROUND : PRIORITY_AWAITED);
   file(program, key_of(subgraph, request->options, program->formulas ? KEY_PHYSICAL : KEY_EXACT));
   if (guards_hold(program)) return NULL;
   evict(program);

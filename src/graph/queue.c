@@ -101,7 +101,7 @@ void queue_add(const Instance *instance, const Subgraph *subgraph, Value *const 
   for (int i = 0; i < input_count; i++)
     launch->added_bytes -= subgraph->donated.items[i] ? launch->inputs[i]->form->bytes : 0;
   for (int i = 0; i < output_count; i++) launch->added_bytes += outputs[i]->form->bytes;
-  instance_pack_words(instance, subgraph->numbers.items, launch->words);
+  instance_pack_words(instance, subgraph->block.numbers.items, launch->words);
   graph.stats.launches++;
   push(&waiting, launch);
 }

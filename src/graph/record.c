@@ -24,6 +24,12 @@ static void shape_unwritten(const Tensor *tensor) {
   storage->geometry = geometry_create_flat(dtype, storage->bytes / dtype_size(dtype));
 }
 
+static void assign_roles(const Recorder *recorder, const Node *node) {
+  int count = node->plan->number_count;
+  for (int i = 0; recorder_takes_literals(recorder) && i < count; i++) node->numbers[i].role = NUMBER_LITERAL;
+  if (node->plan->op->flags & RANDOM) node->numbers[count - 1].role = NUMBER_KEY;
+}
+
 // Sets *node to NULL if the op has no tensor to compute.
 static Error *record(const Scope *scope, const Call *call, Plan **plan, Node **node) {
   backings.count = inputs.count = 0;
@@ -47,6 +53,7 @@ static Error *record(const Scope *scope, const Call *call, Plan **plan, Node **n
   }
   for (int i = 0; i < (*plan)->input_count; i++) VECTOR_PUSH(inputs, call->tensors[(*plan)->inputs[i]].storage->value);
   *node = has_tensors ? node_create(*plan, inputs.items, call->numbers, recorder_id(scope->recorder)) : NULL;
+  if (*node && scope->recorder) assign_roles(scope->recorder, *node);
   if (*node && !scope->recorder) policy_note_node(*plan, bytes);
   return NULL;
 }
@@ -110,9 +117,7 @@ static Error *assign_value(const Scope *scope, const Tensor *to, Value *value, G
 }
 
 Error *record_write(const Scope *scope, const Tensor *tensor, Value *value) {
-  int64_t strides[MAX_RANK];
-  strides_for_order(tensor->view.rank, tensor->view.sizes, NULL, strides);
-  Geometry *geometry = geometry_create(&(View){tensor->view.dtype, tensor->view.rank, tensor->view.sizes, strides});
+  Geometry *geometry = geometry_create_row_major(tensor->view.dtype, tensor->view.rank, tensor->view.sizes);
   Error *error = assign_value(scope, tensor, value, geometry);
   geometry_release(geometry);
   return error;
@@ -168,6 +173,11 @@ static Error *adopt_type(const Scope *scope, const Tensor *tensor) {
   TRY(record_move(scope, &read_view_op, 1, &plain, &value));
   storage_set(storage, value, geometry_create(&plain.view));
   return NULL;
+}
+
+Error *record_settle(const Scope *scope, const Tensor *tensor) {
+  if (!tensor->storage->value) shape_unwritten(tensor);
+  return adopt_type(scope, tensor);
 }
 
 static Error *call_op(const Scope *scope, const Call *call, Results *results) {

@@ -7,4 +7,6 @@
 MUST_USE Error *record_read(const Scope *scope, const Tensor *tensor, Value **out);
 // Sets the tensor to a value of its sizes and dtype.
 MUST_USE Error *record_write(const Scope *scope, const Tensor *tensor, Value *value);
+// Gives the tensor's storage the geometry that an op would find it in.
+MUST_USE Error *record_settle(const Scope *scope, const Tensor *tensor);
 MUST_USE Error *check_visible(const Scope *scope, const Value *value);

@@ -1,23 +1,17 @@
 #include "graph/recorder.h"
 
 #include <stdatomic.h>
-#include <string.h>
 
-#include "graph/policy.h"
-#include "graph/program.h"
 #include "graph/record.h"
+#include "graph/recorded.h"
 #include "graph/state.h"
 
 struct Recorder {
   int64_t id;
   Recorder *parent;
+  bool takes_literals;
   ValueVector placeholders;
-};
-
-// It owns a reference to each of its subgraph's plans and inputs.
-struct Recording {
-  Subgraph subgraph;
-  int placeholder_count;
+  VECTOR(Geometry *) geometries;
 };
 
 int64_t recorder_id(const Recorder *recorder) { return recorder ? recorder->id : 0; }
@@ -27,22 +21,32 @@ bool recorder_sees(const Recorder *recorder, int64_t id) {
   return recorder || id == 0;
 }
 
+bool recorder_takes_literals(const Recorder *recorder) { return recorder->takes_literals; }
+
+void recorder_set_literal(Recorder *recorder, bool is_literal) { recorder->takes_literals = is_literal; }
+
 Recorder *recorder_create(Recorder *parent) {
   static _Atomic int64_t last_id;
-  return mem_copy(&(Recorder){atomic_fetch_add(&last_id, 1) + 1, parent}, sizeof(Recorder));
-}
-
-static void release_values(ValueVector *values) {
-  for (int i = 0; i < values->count; i++) value_release(values->items[i]);
-  VECTOR_FREE(*values);
+  return mem_copy(&(Recorder){atomic_fetch_add(&last_id, 1) + 1, parent, true}, sizeof(Recorder));
 }
 
 void recorder_destroy(Recorder *recorder) {
   if (graph_is_forked()) return;
   graph_lock();
-  release_values(&recorder->placeholders);
+  values_release(&recorder->placeholders);
+  for (int i = 0; i < recorder->geometries.count; i++) geometry_release(recorder->geometries.items[i]);
   graph_leave();
+  VECTOR_FREE(recorder->geometries);
   free(recorder);
+}
+
+// Takes the geometry.
+static Storage *add_placeholder(Recorder *recorder, Geometry *geometry) {
+  Value *value = value_create(form_of_view(&geometry->view, 0, NULL), NULL);
+  value->recorder = recorder->id;
+  VECTOR_PUSH(recorder->placeholders, value);
+  VECTOR_PUSH(recorder->geometries, geometry);
+  return storage_create_holding(value_retain(value), geometry_retain(geometry), recorder->id);
 }
 
 Error *recorder_add_placeholder(Recorder *recorder, const View *view, Storage **out) {
@@ -50,147 +54,119 @@ Error *recorder_add_placeholder(Recorder *recorder, const View *view, Storage **
     return error_create(ERR_VALUE, "a placeholder must be dense, with at most %d dimensions", MAX_RANK);
   TRY(graph_enter());
   Error *error = check_tensor_fits(&(Scope){.recorder = recorder}, view_numel(view) * dtype_size(view->dtype));
-  if (!error) {
-    Value *value = value_create(form_of_view(view, 0, NULL), NULL);
-    value->recorder = recorder->id;
-    VECTOR_PUSH(recorder->placeholders, value);
-    *out = storage_create_holding(value_retain(value), geometry_create(view), recorder->id);
-  }
+  if (!error) *out = add_placeholder(recorder, geometry_create(view));
   graph_leave();
   return error;
 }
 
-static Error *read_all(const Scope *scope, int count, const Tensor *tensors, ValueVector *values) {
-  for (int i = 0; i < count; i++) {
-    Value *value;
-    TRY(record_read(scope, &tensors[i], &value));
-    VECTOR_PUSH(*values, value);
-  }
-  return NULL;
+// An unwritten storage has none until it is first used.
+static Geometry *geometry_of(const Storage *storage) {
+  return storage->geometry ? geometry_retain(storage->geometry) : geometry_create_flat(DTYPE_U8, storage->bytes);
 }
 
-static Recording *recording_create(const Recorder *recorder, const ValueVector *outputs) {
-  Recording *recording = mem_zeroed(sizeof *recording);
-  Subgraph *subgraph = &recording->subgraph;
-  recording->placeholder_count = recorder->placeholders.count;
-  NodeVector nodes = {0};
-  nodes_needed_for(outputs->count, outputs->items, recorder->id, &nodes);
-  subgraph_fill(subgraph, recorder->placeholders.count, recorder->placeholders.items, &nodes);
-  VECTOR_FREE(nodes);
-  for (int i = 0; i < outputs->count; i++) subgraph_add_output(subgraph, outputs->items[i]);
-  subgraph_seal(subgraph, false);
-  for (int i = 0; i < subgraph->plans.count; i++) plan_retain(subgraph->plans.items[i]);
-  for (int i = 0; i < subgraph->inputs.count; i++) value_retain(subgraph->inputs.items[i]);
-  return recording;
-}
-
-Error *recorder_finish(const Scope *scope, int output_count, const Tensor *outputs, Recording **out) {
+Error *recorder_mirror(Recorder *recorder, Storage *like, Storage **out, const View **view) {
   TRY(graph_enter());
-  ValueVector values = {0};
-  Error *error = read_all(scope, output_count, outputs, &values);
-  if (!error) *out = recording_create(scope->recorder, &values);
-  release_values(&values);
+  *out = add_placeholder(recorder, geometry_of(like));
+  *view = &(*out)->geometry->view;
   graph_leave();
-  return error;
+  return NULL;
 }
 
-void recording_destroy(Recording *recording) {
-  if (graph_is_forked()) return;
-  graph_lock();
-  for (int i = 0; i < recording->subgraph.plans.count; i++) plan_release(recording->subgraph.plans.items[i]);
-  release_values(&recording->subgraph.inputs);
-  graph_leave();
-  subgraph_destroy(&recording->subgraph);
-  free(recording);
+static Error *read_whole(const Scope *scope, Storage *storage, const Geometry *geometry, ValueVector *values) {
+  Value *value;
+  TRY(record_read(scope, &(Tensor){storage, geometry->view}, &value));
+  VECTOR_PUSH(*values, value);
+  return NULL;
 }
 
-static Error *check_arguments(const Recording *recording, int count, const Tensor *inputs) {
-  if (count != recording->placeholder_count)
-    return error_create(ERR_TYPE, "the recording takes %d tensors, but got %d", recording->placeholder_count, count);
-  for (int i = 0; i < count; i++) {
-    const Form *form = recording->subgraph.inputs.items[i]->form;
-    const View *view = &inputs[i].view;
-    int64_t sizes[MAX_RANK];
-    form_sizes(form, sizes);
-    if (view->dtype != form->dtype || view->rank != form->rank ||
-        memcmp(view->sizes, sizes, (size_t)view->rank * sizeof *sizes) != 0)
-      return error_create(ERR_VALUE, "argument %d differs in shape or dtype from the one recorded; record it again", i);
+static Error *read_outputs(const Scope *scope, Storage *const *placeholders, int result_count, Storage *const *results,
+                           Recording *recording, ValueVector *outputs) {
+  const Recorder *recorder = scope->recorder;
+  for (int i = 0; i < result_count; i++) {
+    VECTOR_PUSH(recording->results, geometry_of(results[i]));
+    TRY(read_whole(scope, results[i], recording->results.items[i], outputs));
+  }
+  for (int i = 0; i < recorder->placeholders.count; i++) {
+    Geometry *geometry = geometry_retain(recorder->geometries.items[i]);
+    bool is_changed = placeholders[i]->value != recorder->placeholders.items[i];
+    VECTOR_PUSH(recording->parameters, (Parameter){geometry, .is_changed = is_changed});
+    if (is_changed) TRY(read_whole(scope, placeholders[i], geometry, outputs));
   }
   return NULL;
 }
 
-static Value *operand_value(const ValueVector *inputs, const ValueVector *results, int operand) {
-  return operand < 0 ? inputs->items[-1 - operand] : results->items[operand];
-}
-
-static void replay(const Scope *scope, const Subgraph *subgraph, const Number *numbers, const ValueVector *inputs,
-                   ValueVector *results) {
-  ValueVector operands = {0};
-  const int *operand = subgraph->operands.items;
-  for (int p = 0; p < subgraph->plans.count; p++) {
-    Plan *plan = subgraph->plans.items[p];
-    operands.count = 0;
-    for (int i = 0; i < plan->input_count; i++) VECTOR_PUSH(operands, operand_value(inputs, results, *operand++));
-    const Node *node = node_create(plan, operands.items, numbers, recorder_id(scope->recorder));
-    for (int i = 0; i < plan->result_count; i++) VECTOR_PUSH(*results, node->results[i]);
-    numbers += plan->number_count;
-  }
-  VECTOR_FREE(operands);
-}
-
-static Number *numbers_with_new_keys(const Subgraph *subgraph, uint64_t (*next_key)(void)) {
-  Number *numbers = mem_copy(subgraph->numbers.items, (size_t)subgraph->numbers.count * sizeof(Number));
-  for (int p = 0, end = 0; p < subgraph->plans.count; p++) {
-    end += subgraph->plans.items[p]->number_count;
-    if (subgraph->plans.items[p]->op->flags & RANDOM) numbers[end - 1].integer = (int64_t)next_key();
-  }
-  return numbers;
-}
-
-Error *recording_run(const Scope *scope, const Recording *recording, int input_count, const Tensor *inputs,
-                     const Tensor *outputs, uint64_t (*next_key)(void)) {
-  const Subgraph *subgraph = &recording->subgraph;
-  TRY(check_arguments(recording, input_count, inputs));
-  if (!scope->recorder) TRY(graph_flush(scope, CUT_RECORDING));
-  Number *numbers = numbers_with_new_keys(subgraph, next_key);
-  ValueVector values = {0}, results = {0};
-  Error *error = graph_enter();
-  if (!error) {
-    error = read_all(scope, input_count, inputs, &values);
-    for (int i = input_count; !error && i < subgraph->inputs.count; i++) {
-      error = check_visible(scope, subgraph->inputs.items[i]);
-      VECTOR_PUSH(values, value_retain(subgraph->inputs.items[i]));
+// Makes one plan of the nodes, with a result for each distinct output that they compute. Sets each computed output's
+// item of operands to its result.
+static Plan *merge_nodes(Subgraph *inner, const ValueVector *outputs, int64_t recorder, const char *name,
+                         int *operands) {
+  int *result_of = mem_zeroed((size_t)inner->block.result_count * sizeof(int));  // plus one
+  VECTOR(Geometry *) geometries = {0};
+  for (int i = 0; i < outputs->count; i++) {
+    Value *value = outputs->items[i];
+    if (!value->node || value->node->recorder != recorder) continue;
+    if (!result_of[value->index]) {
+      subgraph_add_output(inner, value);
+      VECTOR_PUSH(geometries, value->node->plan->results[value->result].geometry);
+      result_of[value->index] = geometries.count;
     }
-    if (!error) replay(scope, subgraph, numbers, &values, &results);
-    for (int i = 0; !error && i < subgraph->outputs.count; i++)
-      error = record_write(scope, &outputs[i], operand_value(&values, &results, subgraph->outputs.items[i]));
-    release_values(&values);
-    release_values(&results);
-    graph_leave();
+    operands[i] = result_of[value->index] - 1;
   }
-  free(numbers);
-  return error || scope->recorder ? error : graph_flush(scope, CUT_RECORDING);
+  Composite call = {COMPOSITE_CALL, .blocks = {inner->block}, name};
+  Plan *plan = composite_plan_create(&call, geometries.count, geometries.items);
+  VECTOR_FREE(geometries);
+  free(result_of);
+  return plan;
 }
 
-static Error *print(const Subgraph *subgraph, Text *stablehlo) {
-  for (int i = 0; i < subgraph->inputs.count; i++) {
-    const Value *input = subgraph->inputs.items[i];
-    if (input->failure) return error_copy(input->failure->error);
-    if (!input->form)
-      return error_create(ERR_RUNTIME, "this recording uses values of the one around it; print that one");
+static void fill_block(const Recorder *recorder, const ValueVector *outputs, const char *name, Recording *recording) {
+  Block *block = &recording->block;
+  for (int i = 0; i < outputs->count; i++) VECTOR_PUSH(block->outputs, -1);
+  NodeVector nodes = {0};
+  Subgraph inner = {0}, outer = {0};
+  nodes_needed_for(outputs->count, outputs->items, recorder->id, &nodes);
+  subgraph_fill(&inner, 0, NULL, &nodes);
+  if (nodes.count) {
+    VECTOR_PUSH(block->plans, merge_nodes(&inner, outputs, recorder->id, name, block->outputs.items));
+    block->result_count = block->plans.items[0]->result_count;
   }
-  Program *program;
-  bool is_wasteful;
-  TRY(program_lower(subgraph, NULL, &program, stablehlo, &is_wasteful));
-  program_release(program);
-  return NULL;
+  for (int i = 0; i < inner.block.numbers.count; i++)
+    if (inner.block.numbers.items[i].role != NUMBER_LITERAL) VECTOR_PUSH(block->numbers, inner.block.numbers.items[i]);
+
+  // This numbers the placeholders, and after them whatever else is met.
+  subgraph_fill(&outer, recorder->placeholders.count, recorder->placeholders.items, &(NodeVector){0});
+  for (int i = 0; i < inner.inputs.count; i++)
+    VECTOR_PUSH(block->operands, subgraph_operand_for(&outer, inner.inputs.items[i]));
+  for (int i = 0; i < outputs->count; i++)
+    if (block->outputs.items[i] < 0) block->outputs.items[i] = subgraph_operand_for(&outer, outputs->items[i]);
+  block->input_count = outer.inputs.count;
+  for (int i = recorder->placeholders.count; i < outer.inputs.count; i++)
+    VECTOR_PUSH(recording->captures, value_retain(outer.inputs.items[i]));
+  VECTOR_FREE(nodes);
+  subgraph_destroy(&inner);
+  subgraph_destroy(&outer);
 }
 
-Error *recording_print(const Scope *scope, Recording *recording, Text *stablehlo) {
-  // A captured value has a form only once it has been cut.
-  TRY(graph_flush(scope, CUT_RECORDING));
+static void mark_used(Recording *recording, int count, const int *operands) {
+  for (int i = 0; i < count; i++) {
+    int input = -1 - operands[i];
+    if (input >= 0 && input < recording->parameters.count) recording->parameters.items[input].is_used = true;
+  }
+}
+
+Error *recorder_finish(const Scope *scope, Storage *const *placeholders, int result_count, Storage *const *results,
+                       const char *name, Recording **out) {
   TRY(graph_enter());
-  Error *error = print(&recording->subgraph, stablehlo);
+  Recording *recording = mem_zeroed(sizeof *recording);
+  ValueVector outputs = {0};
+  Error *error = read_outputs(scope, placeholders, result_count, results, recording, &outputs);
+  if (!error) {
+    fill_block(scope->recorder, &outputs, name, recording);
+    mark_used(recording, recording->block.operands.count, recording->block.operands.items);
+    mark_used(recording, recording->block.outputs.count, recording->block.outputs.items);
+  }
+  values_release(&outputs);
   graph_leave();
+  if (error) recording_destroy(recording);
+  *out = error ? NULL : recording;
   return error;
 }

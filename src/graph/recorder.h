@@ -4,24 +4,22 @@
 // arguments. Tensors from outside may be read, and are captured with the values that they have then. Recorders nest.
 #pragma once
 
-#include "base/text.h"
-#include "graph/graph.h"
-
-typedef struct Recording Recording;
+#include "graph/recording.h"
 
 // parent is the recorder in force, or NULL. It outlives the new one.
 Recorder *recorder_create(Recorder *parent);
 void recorder_destroy(Recorder *recorder);
 
+// Whether the numbers of the ops that follow are constants of the program. At first they are.
+void recorder_set_literal(Recorder *recorder, bool is_literal);
+
 // A storage for a dense tensor that has no data. The caller destroys it.
 MUST_USE Error *recorder_add_placeholder(Recorder *recorder, const View *view, Storage **out);
-// The scope's recorder yields what it takes to compute the outputs.
-MUST_USE Error *recorder_finish(const Scope *scope, int output_count, const Tensor *outputs, Recording **out);
+// The same, laid out as another storage is, so that any view of that one is a view of this one. Sets *view to the
+// whole of it, valid while the recorder is.
+MUST_USE Error *recorder_mirror(Recorder *recorder, Storage *like, Storage **out, const View **view);
 
-void recording_destroy(Recording *recording);
-// Records the same ops on inputs that have the placeholders' sizes and dtypes, and sets the outputs to the results.
-// Outside a recorder they are launched as one program. Each random op takes a new key from next_key.
-MUST_USE Error *recording_run(const Scope *scope, const Recording *recording, int input_count, const Tensor *inputs,
-                              const Tensor *outputs, uint64_t (*next_key)(void));
-// The program, whose parameters are the placeholders, the captured tensors and the run-time scalars.
-MUST_USE Error *recording_print(const Scope *scope, Recording *recording, Text *stablehlo);
+// The scope's recorder yields what it takes to fill the result storages, and to make the changes that the function
+// made to its placeholders' storages. The name is that of its programs, or NULL.
+MUST_USE Error *recorder_finish(const Scope *scope, Storage *const *placeholders, int result_count,
+                                Storage *const *results, const char *name, Recording **out);

@@ -28,6 +28,8 @@ static bool nothing_compiles(void *unused) {
   return executables_stats().in_progress == 0;
 }
 
+static bool has_compiled(void *executable) { return executable_state(executable) != EXECUTABLE_COMPILING; }
+
 static void note_fork(void) { atomic_store(&is_forked, true); }
 
 static void on_compiled(void) {
@@ -126,7 +128,7 @@ Error *graph_wait(bool (*is_done)(void *context), void *context) {
   double start = clock_seconds(), last_hook = start;
   bool goes_on = true;
   for (unsigned seen; goes_on && (seen = atomic_load(&signal_count), !is_done(context));) {
-    bool is_compiling = queue_is_compiling() || is_done == nothing_compiles;
+    bool is_compiling = queue_is_compiling() || is_done == nothing_compiles || is_done == has_compiled;
     graph_leave();
     sleep_unless_signalled(seen);
     double now = clock_seconds();
@@ -178,6 +180,11 @@ Error *check_tensor_fits(const Scope *scope, int64_t bytes) {
 
 Error *check_room_for(int64_t bytes) {
   return bytes <= 0 || bytes <= graph.memory_limit - graph.stats.bytes.current ? NULL : out_of_memory(bytes);
+}
+
+Error *graph_wait_for_compile(Executable *executable) {
+  TRY(graph_wait(has_compiled, executable));
+  return executable_state(executable) == EXECUTABLE_FAILED ? error_copy(executable_error(executable)) : NULL;
 }
 
 Error *graph_settle_compiles(void) {

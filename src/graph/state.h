@@ -1,6 +1,7 @@
 // state.h: the layer's lock, its waits, and what all its files share.
 #pragma once
 
+#include "cache/executable.h"
 #include "graph/graph.h"
 
 typedef struct {
@@ -21,6 +22,8 @@ void graph_leave(void);
 
 // Runs ready launches until is_done, releasing the lock meanwhile.
 MUST_USE Error *graph_wait(bool (*is_done)(void *context), void *context);
+// Raises the compile's error.
+MUST_USE Error *graph_wait_for_compile(Executable *executable);
 // Makes waiters look again. Needs no lock.
 void graph_signal(void);
 
@@ -35,3 +38,4 @@ MUST_USE Error *check_room_for(int64_t bytes);
 int64_t recorder_id(const Recorder *recorder);
 // Whether the recorder, or one that encloses it, has this id. Id 0 is always visible.
 bool recorder_sees(const Recorder *recorder, int64_t id);
+bool recorder_takes_literals(const Recorder *recorder);

@@ -1,6 +1,7 @@
 #include "graph/subgraph.h"
 
 #include "base/text.h"
+#include "ops/composite.h"
 
 static int64_t last_mark;
 
@@ -32,44 +33,41 @@ static void enrol(const Subgraph *subgraph, Value *value, int index) {
   value->uses = 0;
 }
 
-static int operand_for(Subgraph *subgraph, Value *value) {
+int subgraph_operand_for(Subgraph *subgraph, Value *value) {
   if (value->mark != subgraph->mark) {
-    enrol(subgraph, value, -1 - subgraph->inputs.count);
+    enrol(subgraph, value, -1 - subgraph->block.input_count++);
     VECTOR_PUSH(subgraph->inputs, value);
   }
   return value->index;
 }
 
 void subgraph_fill(Subgraph *subgraph, int input_count, Value *const *inputs, const NodeVector *nodes) {
-  subgraph->plans.count = subgraph->operands.count = subgraph->numbers.count = subgraph->outputs.count = 0;
-  subgraph->inputs.count = subgraph->donated.count = subgraph->result_count = 0;
+  block_clear(&subgraph->block);
+  subgraph->inputs.count = subgraph->donated.count = 0;
   subgraph->mark = ++last_mark;
-  for (int i = 0; i < input_count; i++) operand_for(subgraph, inputs[i]);
+  for (int i = 0; i < input_count; i++) subgraph_operand_for(subgraph, inputs[i]);
   for (int n = 0; n < nodes->count; n++) {
     const Node *node = nodes->items[n];
-    VECTOR_PUSH(subgraph->plans, node->plan);
+    VECTOR_PUSH(subgraph->block.plans, node->plan);
     for (int i = 0; i < node->plan->input_count; i++) {
-      int operand = operand_for(subgraph, node->inputs[i]);
-      VECTOR_PUSH(subgraph->operands, operand);
+      int operand = subgraph_operand_for(subgraph, node->inputs[i]);
+      VECTOR_PUSH(subgraph->block.operands, operand);
       node->inputs[i]->uses++;
     }
-    for (int i = 0; i < node->plan->number_count; i++) VECTOR_PUSH(subgraph->numbers, node->numbers[i]);
-    for (int i = 0; i < node->plan->result_count; i++, subgraph->result_count++)
-      if (node->results[i]) enrol(subgraph, node->results[i], subgraph->result_count);
+    for (int i = 0; i < node->plan->number_count; i++) VECTOR_PUSH(subgraph->block.numbers, node->numbers[i]);
+    for (int i = 0; i < node->plan->result_count; i++, subgraph->block.result_count++)
+      if (node->results[i]) enrol(subgraph, node->results[i], subgraph->block.result_count);
   }
 }
 
 void subgraph_add_output(Subgraph *subgraph, Value *value) {
-  int operand = operand_for(subgraph, value);
-  VECTOR_PUSH(subgraph->outputs, operand);
+  int operand = subgraph_operand_for(subgraph, value);
+  VECTOR_PUSH(subgraph->block.outputs, operand);
 }
 
 void subgraph_seal(Subgraph *subgraph, bool donates) {
   Fingerprint hash = {0};
-  hash_int(&hash, subgraph->plans.count | (int64_t)subgraph->outputs.count << 32);
-  for (int i = 0; i < subgraph->plans.count; i++) hash_fingerprint(&hash, subgraph->plans.items[i]->structure);
-  for (int i = 0; i < subgraph->operands.count; i++) hash_int(&hash, subgraph->operands.items[i]);
-  for (int i = 0; i < subgraph->outputs.count; i++) hash_int(&hash, subgraph->outputs.items[i]);
+  block_hash_structure(&subgraph->block, &hash);
   for (int i = 0; i < subgraph->inputs.count; i++) {
     const Value *input = subgraph->inputs.items[i];
     bool donated = donates && input->is_overwritten && input->references == input->uses;
@@ -80,10 +78,7 @@ void subgraph_seal(Subgraph *subgraph, bool donates) {
 }
 
 void subgraph_destroy(Subgraph *subgraph) {
-  VECTOR_FREE(subgraph->plans);
-  VECTOR_FREE(subgraph->operands);
-  VECTOR_FREE(subgraph->numbers);
-  VECTOR_FREE(subgraph->outputs);
+  block_destroy(&subgraph->block);
   VECTOR_FREE(subgraph->inputs);
   VECTOR_FREE(subgraph->donated);
 }
@@ -95,10 +90,16 @@ void subgraph_symbols(const Subgraph *subgraph, IntVector *symbols) {
     for (int f = 0; form->is_padded && f < form->factor_count; f++)
       if (form->factors[f].is_padded) VECTOR_PUSH(*symbols, form->factors[f].size);
   }
-  for (int i = 0; i < subgraph->plans.count; i++) {
-    const Plan *plan = subgraph->plans.items[i];
+  for (int i = 0; i < subgraph->block.plans.count; i++) {
+    const Plan *plan = subgraph->block.plans.items[i];
     for (int s = 0; s < plan->slot_count; s++) VECTOR_PUSH(*symbols, plan->slots[s].value);
   }
+}
+
+const Composite *subgraph_compiled_graph(const Subgraph *subgraph) {
+  for (int i = 0; i < subgraph->block.plans.count; i++)
+    if (subgraph->block.plans.items[i]->composite) return subgraph->block.plans.items[i]->composite;
+  return NULL;
 }
 
 static void describe_form(const Form *form, Text *text) {
@@ -114,20 +115,16 @@ static void describe_form(const Form *form, Text *text) {
 
 char *subgraph_describe(const Subgraph *subgraph) {
   Text text = {0};
-  for (int i = 0; i < subgraph->plans.count; i++) {
-    text_append(&text, "op ");
-    plan_describe(subgraph->plans.items[i], &text);
-    text_append(&text, "\n");
-  }
+  block_describe(&subgraph->block, &text);
   for (int i = 0; i < subgraph->inputs.count; i++) {
     text_append(&text, "buffer ");
     describe_form(subgraph->inputs.items[i]->form, &text);
     text_append(&text, subgraph->donated.items[i] ? ", donated\n" : "\n");
   }
   Fingerprint kept = {0}, wiring = {0};
-  for (int i = 0; i < subgraph->outputs.count; i++) hash_int(&kept, subgraph->outputs.items[i]);
-  for (int i = 0; i < subgraph->operands.count; i++) hash_int(&wiring, subgraph->operands.items[i]);
-  text_format(&text, "outputs %d #%08x\nwiring #%08x\n", subgraph->outputs.count, (unsigned)kept.low,
+  for (int i = 0; i < subgraph->block.outputs.count; i++) hash_int(&kept, subgraph->block.outputs.items[i]);
+  for (int i = 0; i < subgraph->block.operands.count; i++) hash_int(&wiring, subgraph->block.operands.items[i]);
+  text_format(&text, "outputs %d #%08x\nwiring #%08x\n", subgraph->block.outputs.count, (unsigned)kept.low,
               (unsigned)wiring.low);
   return text_take(&text);
 }
@@ -135,8 +132,8 @@ char *subgraph_describe(const Subgraph *subgraph) {
 char *subgraph_summarize(const Subgraph *subgraph) {
   enum { MOST_NAMES = 6 };
   Text text = {0};
-  for (int i = 0; i < MIN(subgraph->plans.count, MOST_NAMES); i++)
-    text_format(&text, "%s%s", i ? ", " : "", subgraph->plans.items[i]->name);
-  if (subgraph->plans.count > MOST_NAMES) text_append(&text, ", ...");
+  for (int i = 0; i < MIN(subgraph->block.plans.count, MOST_NAMES); i++)
+    text_format(&text, "%s%s", i ? ", " : "", subgraph->block.plans.items[i]->name);
+  if (subgraph->block.plans.count > MOST_NAMES) text_append(&text, ", ...");
   return text_take(&text);
 }

@@ -2,20 +2,16 @@
 #pragma once
 
 #include "graph/value.h"
+#include "ops/block.h"
 
 typedef VECTOR(Node *) NodeVector;
 typedef VECTOR(Value *) ValueVector;
 
-// An operand names a result by its place among the results of all the plans, or else input i as -1 - i.
 // It owns none of what it points to.
 typedef struct {
-  VECTOR(Plan *) plans;
-  VECTOR(int) operands;  // each plan's inputs, in turn
-  VECTOR(Number) numbers;
-  VECTOR(int) outputs;  // as operands
+  Block block;
   ValueVector inputs;
   VECTOR(bool) donated;
-  int result_count;
   int64_t mark;
   Fingerprint structure;
 } Subgraph;
@@ -26,6 +22,8 @@ void nodes_needed_for(int count, Value *const *values, int64_t recorder, NodeVec
 // Starts again from nodes that are ordered oldest first. The first inputs are the given ones, used or not. Afterwards
 // each input and result has its uses counted.
 void subgraph_fill(Subgraph *subgraph, int input_count, Value *const *inputs, const NodeVector *nodes);
+// A value that it does not know yet becomes an input.
+int subgraph_operand_for(Subgraph *subgraph, Value *value);
 void subgraph_add_output(Subgraph *subgraph, Value *value);
 // Once the outputs are known: chooses donations, if allowed, and computes the structure.
 void subgraph_seal(Subgraph *subgraph, bool donates);
@@ -34,6 +32,9 @@ void subgraph_destroy(Subgraph *subgraph);
 // The integers on which a program's symbols stand: each padded factor of each input, and then each plan's slots.
 typedef VECTOR(int64_t) IntVector;
 void subgraph_symbols(const Subgraph *subgraph, IntVector *symbols);
+
+// The first plan that stands for a compiled graph, or NULL.
+const struct Composite *subgraph_compiled_graph(const Subgraph *subgraph);
 
 // A line for each op, input and setting.
 char *subgraph_describe(const Subgraph *subgraph);

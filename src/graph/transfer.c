@@ -1,9 +1,11 @@
 // transfer.c: copies between the host and the device. Padding is added and cut on the host, and so are views where
 // that is cheap, so that a transfer needs no program for its exact size.
+#include "graph/transfer.h"
+
 #include <string.h>
 
+#include "graph/births.h"
 #include "graph/events.h"
-#include "graph/history.h"
 #include "graph/policy.h"
 #include "graph/queue.h"
 #include "graph/record.h"
@@ -36,7 +38,7 @@ Error *graph_upload(const Scope *scope, const Tensor *to, const void *data, int6
   TRY(graph_enter());
   Error *error = queue_admit_upload(view_numel(&to->view) * dtype_size(to->view.dtype));
   uint8_t birthplace = 0;
-  DimSet padded = padded_dims == PAD_IF_VARYING ? history_pad_upload(&to->view, &birthplace) : (DimSet)padded_dims;
+  DimSet padded = padded_dims == PAD_IF_VARYING ? births_pad_upload(&to->view, &birthplace) : (DimSet)padded_dims;
   graph_leave();
   TRY(error);
 
@@ -81,16 +83,40 @@ static Error *download_view(const Value *value, const View *view, void *data) {
   return error;
 }
 
-static bool is_row_major(const View *view) {
-  int64_t strides[MAX_RANK];
-  strides_for_order(view->rank, view->sizes, NULL, strides);
-  return view_same_elements(view, &(View){view->dtype, view->rank, view->sizes, strides});
+// Runs without the lock.
+static Error *copy_as(const Value *value, const Form *form, DeviceBuffer **out) {
+  void *data;
+  TRY(allocate_staging(value->form->bytes, &data));
+  Error *error = download_value(value, data);
+  if (!error) error = upload_buffer(form, data, out);
+  free(data);
+  return error;
+}
+
+Error *storage_pad(Storage *storage, DimSet dims) {
+  Value *value = value_retain(storage->value);
+  Form *form = form_of_view(&storage->geometry->view, dims | form_padded_dims(value->form), NULL);
+  DeviceBuffer *buffer = NULL;
+  graph.stats.host_reads++;
+  if (events_are_verbose()) events_add((Event){EVENT_READ, "pad_dynamic_input", value->form->bytes});
+  Error *error = queue_wait_for(value);
+  if (!error) {
+    graph_leave();
+    error = copy_as(value, form, &buffer);
+    graph_lock();
+  }
+  Value *padded = value_create(form, buffer);
+  if (!error && storage->value == value) storage_set(storage, value_retain(padded), geometry_retain(storage->geometry));
+  value_release(padded);
+  value_release(value);
+  return error;
 }
 
 static bool is_cut_on_host(const Tensor *tensor, int64_t bytes) {
   const Storage *storage = tensor->storage;
   if (tensor_is_whole_value(tensor) || tensor->view.is_conj || tensor->view.is_neg) return false;
-  return is_row_major(&storage->geometry->view) && storage->bytes <= MAX(4 * bytes, CHEAP_DOWNLOAD_BYTES);
+  return view_is_dense_in_order(&storage->geometry->view, NULL) &&
+         storage->bytes <= MAX(4 * bytes, CHEAP_DOWNLOAD_BYTES);
 }
 
 static Error *download(const Scope *scope, const Tensor *from, void *data, CutReason reason) {
@@ -99,8 +125,8 @@ static Error *download(const Scope *scope, const Tensor *from, void *data, CutRe
   Scope outside = *scope;
   outside.recorder = NULL;
   Value *value = from->storage->value;
-  if (value && value->recorder)
-    return error_create(ERR_RUNTIME,
+  if (value ? value->recorder : from->storage->recorder)
+    return error_create(ERR_NEEDS_DATA,
                         "this tensor belongs to a function that is or was being recorded, so it has no data to read; "
                         "keep .item(), .cpu(), printing and data-dependent shapes out of that function");
   int64_t bytes = view_numel(&from->view) * dtype_size(from->view.dtype);

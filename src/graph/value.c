@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-#include "graph/history.h"
+#include "graph/births.h"
 #include "graph/state.h"
 
 static Node *oldest, *newest;
@@ -66,7 +66,7 @@ static void unlink_node(Node *node) {
 // A node that this kills is pushed on *dead, linked by older.
 static void drop_reference(Value *value, Node **dead) {
   if (--value->references) return;
-  if (value->birthplace) history_note_death(value->birthplace);
+  if (value->birthplace) births_note_death(value->birthplace);
   Node *node = value->node;
   if (node) node->results[value->result] = NULL;
   if (!value->holds) value_free(value);

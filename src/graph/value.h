@@ -31,7 +31,7 @@ typedef struct {
   Failure *failure;
   int64_t recorder;     // the private recorder that it belongs to, or 0
   bool is_overwritten;  // a storage gave it up for a newer value, which makes it worth donating
-  uint8_t birthplace;   // see history_note_death
+  uint8_t birthplace;   // see births.h
 
   // Scratch for the cut in progress, valid while mark is that cut's.
   int64_t mark;
@@ -57,6 +57,9 @@ struct Storage {
   uintptr_t address;
   Storage *lower, *higher;  // by address
   Storage *next_destroyed;
+  // Scratch for recording_key, valid while mark is that call's.
+  int64_t mark;
+  int index;
 };
 
 Failure *failure_create(Error *error);

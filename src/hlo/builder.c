@@ -16,6 +16,7 @@ Builder *builder_create(Target target) {
 void builder_destroy(Builder *b) {
   error_destroy(b->error);
   VECTOR_FREE(b->sizes);
+  VECTOR_FREE(b->varying_dims);
   VECTOR_FREE(b->guards);
   VECTOR_FREE(b->parameters);
   VECTOR_FREE(b->bindings);

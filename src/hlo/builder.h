@@ -120,6 +120,9 @@ typedef struct {
   const char *message;
 } Check;
 void builder_add_check(Builder *b, Val holds, ErrorKind kind, const char *message);
+// A region may hold checks only if it carries the word: resume from the word on entering it, and again on leaving it.
+Val builder_status(Builder *b);
+void builder_resume_status(Builder *b, Val status);
 
 typedef struct {
   const Binding *bindings;
@@ -132,4 +135,5 @@ typedef struct {
 BuilderSummary builder_summary(const Builder *b);
 
 // Appends the module whose main function returns the results. Call it once, on a builder that has not failed.
-void builder_print(Builder *b, Vals results, Text *out);
+// The name is any text, or NULL.
+void builder_print(Builder *b, const char *name, Vals results, Text *out);

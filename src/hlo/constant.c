@@ -42,6 +42,12 @@ Val v_float(Builder *b, DType dtype, double value) {
   return v_cast(b, constant, dtype);
 }
 
+Val v_number(Builder *b, DType dtype, Number number) {
+  if (dtype_is_integral(dtype)) return v_int(b, dtype, number_to_integer(number, dtype));
+  if (!dtype_is_complex(dtype)) return v_float(b, dtype, number.real);
+  return v_complex(b, v_float(b, dtype_real(dtype), number.real), v_float(b, dtype_real(dtype), number.imag));
+}
+
 Val v_like(Builder *b, Val x, double value) { return v_float(b, val_dtype(x), value); }
 
 static double highest_float(DType dtype) {

@@ -75,6 +75,7 @@ struct Builder {
   const char *op_name;
 
   VECTOR(SizeExpr *) sizes;
+  VECTOR(Size) varying_dims;
   VECTOR(Guard) guards;
   Map interned;  // sizes, guards and instructions
 
@@ -85,6 +86,7 @@ struct Builder {
   VECTOR(Binding) bindings;
   VECTOR(Check) checks;
   Val status;
+  Region *status_region;
   int64_t wasted_bytes;
 };
 

@@ -36,10 +36,18 @@ Val builder_bind(Builder *b, bool is_size, int source, DType dtype) {
 }
 
 void builder_add_check(Builder *b, Val holds, ErrorKind kind, const char *message) {
-  if (b->region) builder_fail(b, ERR_INTERNAL, "a check inside a region cannot reach the status word");
+  if (b->region != b->status_region)
+    builder_fail(b, ERR_INTERNAL, "a check inside a region cannot reach the status word");
   if (b->error) return;
   VECTOR_PUSH(b->checks, (Check){kind, builder_format(b, "%s: %s", b->op_name, message)});
   Val zero = v_int(b, DTYPE_I32, 0);
   Val status = v_select(b, holds, zero, v_int(b, DTYPE_I32, b->checks.count));
   b->status = b->status ? v_select(b, v_eq(b, b->status, zero), status, b->status) : status;
+}
+
+Val builder_status(Builder *b) { return b->status ? b->status : v_int(b, DTYPE_I32, 0); }
+
+void builder_resume_status(Builder *b, Val status) {
+  b->status = status;
+  b->status_region = b->region;
 }

@@ -25,7 +25,7 @@ DType number_carrier(DType dtype) {
   return dtype_is_float(dtype) ? DTYPE_F32 : DTYPE_I32;
 }
 
-static int64_t to_integer(Number number, DType dtype) {
+int64_t number_to_integer(Number number, DType dtype) {
   if (dtype == DTYPE_BOOL) return number.real != 0 || number.imag != 0;
   if (dtype_is_integral(number.dtype)) return number.integer;
   if (dtype == DTYPE_U64 && number.real >= 0 && number.real < 0x1p64) return (int64_t)(uint64_t)number.real;
@@ -36,7 +36,7 @@ void number_pack(Number number, DType dtype, uint32_t *words) {
   DType carrier = number_carrier(dtype);
   size_t bytes = (size_t)dtype_size(carrier);
   if (dtype_is_integral(carrier)) {
-    uint64_t bits = (uint64_t)to_integer(number, dtype);
+    uint64_t bits = (uint64_t)number_to_integer(number, dtype);
     memcpy(words, (uint32_t[]){(uint32_t)bits, (uint32_t)(bits >> 32)}, bytes);
   } else if (dtype_real(carrier) == DTYPE_F32) {
     memcpy(words, (float[]){(float)number.real, (float)number.imag}, bytes);

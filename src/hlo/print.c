@@ -110,15 +110,28 @@ static void print_block(Printer *p, Vals results, const char *terminator) {
   text_append(p->out, " -> ()\n");
 }
 
-void builder_print(Builder *b, Vals results, Text *out) {
+static void print_module_name(const char *name, Text *out) {
+  if (!name) {
+    text_append(out, "systolic");
+    return;
+  }
+  text_append(out, "\"");
+  for (const unsigned char *at = (const unsigned char *)name; *at; at++)
+    text_format(out, *at < ' ' || *at > '~' || *at == '"' || *at == '\\' ? "\\%02X" : "%c", *at);
+  text_append(out, "\"");
+}
+
+void builder_print(Builder *b, const char *name, Vals results, Text *out) {
   Val *returned = SCRATCH(b, Val, results.count + 1);
   for (int i = 0; i < results.count; i++) returned[i] = results.items[i];
-  if (b->status) returned[results.count++] = b->status;
+  if (b->checks.count) returned[results.count++] = b->status;
   results.items = returned;
   if (b->words) VECTOR_PUSH(b->parameters, b->words);
 
   Printer p = {b, out, 0};
-  text_append(out, "module @systolic {\nfunc.func @main");
+  text_append(out, "module @");
+  print_module_name(name, out);
+  text_append(out, " {\nfunc.func @main");
   print_list(&p, (Vals){b->parameters.count, b->parameters.items}, print_declaration);
   text_append(out, " -> ");
   print_list(&p, results, print_type);

@@ -1,4 +1,4 @@
-// reduce.c: the instructions that take a region: reductions, scans, sorts and loops.
+// reduce.c: reductions, scans and sorts.
 #include <string.h>
 
 #include "hlo/v.h"
@@ -162,43 +162,4 @@ Vals v_sort(Builder *b, Val x, int dim, bool descending) {
   x = v_compact(b, x, dim);
   Val index = v_iota(b, index_dtype(b, val_size(b, x, dim)), val_shape(x), dim);
   return with_wide_indices(b, v_sort_with(b, VALS(x, index), dim, in_order, &descending));
-}
-
-Vals v_while(Builder *b, Vals state, LoopCondition condition, LoopBody body, const void *context) {
-  Type *types = SCRATCH(b, Type, state.count);
-  for (int i = 0; i < state.count; i++) types[i] = val_type(state.items[i]);
-  Val goes_on = condition(b, region_begin(b, state.count, types).items, context);
-  Region *test = region_end(b, VALS(goes_on));
-
-  Val *next = SCRATCH(b, Val, state.count);
-  memcpy(next, region_begin(b, state.count, types).items, (size_t)state.count * sizeof(Val));
-  body(b, next, context);
-  for (int i = 0; i < state.count; i++) next[i] = v_expand(b, v_cast(b, next[i], types[i].dtype), types[i].shape);
-  Region *step = region_end(b, (Vals){state.count, next});
-  return builder_emit_instruction(b, &(Instruction){"stablehlo.while", NULL, state, {test, step}, state.count, types});
-}
-
-typedef struct {
-  Val count;
-  LoopStep body;
-  const void *context;
-} CountedLoop;
-
-static Val steps_remain(Builder *b, const Val *state, const void *context) {
-  return v_lt(b, state[0], ((const CountedLoop *)context)->count);
-}
-
-static void take_step(Builder *b, Val *state, const void *context) {
-  const CountedLoop *loop = context;
-  loop->body(b, state[0], state + 1, loop->context);
-  state[0] = v_plus(b, state[0], 1);
-}
-
-Vals v_for(Builder *b, Size count, Vals state, LoopStep body, const void *context) {
-  if (size_is(b, count, 0)) return val_items(b, val_tuple(b, state));
-  Val *counted = SCRATCH(b, Val, state.count + 1);
-  counted[0] = v_int(b, DTYPE_I32, 0);
-  memcpy(counted + 1, state.items, (size_t)state.count * sizeof(Val));
-  CountedLoop loop = {v_size(b, count, DTYPE_I32), body, context};
-  return (Vals){state.count, v_while(b, (Vals){state.count + 1, counted}, steps_remain, take_step, &loop).items + 1};
 }

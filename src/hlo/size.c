@@ -124,10 +124,9 @@ int64_t size_pin(Builder *b, Size x) {
 
 Size size_settle(Builder *b, Size x) {
   if (!x->tentative) return x;
-  for (int i = 0; i < b->sizes.count; i++) {
-    Size known = b->sizes.items[i];
-    if (known->as_dim == known && !size_is_const(known) && known->example == x->example && size_eq(b, known, x))
-      return known;
+  for (int i = 0; i < b->varying_dims.count; i++) {
+    Size known = b->varying_dims.items[i];
+    if (known->example == x->example && size_eq(b, known, x)) return known;
   }
   return size_const(b, size_pin(b, x));
 }
@@ -146,6 +145,7 @@ Size size_as_dim(Builder *b, Size x) {
     size_lt(b, size_const(b, extent == FIRST_BUCKET ? 1 : extent / 2), x);
   }
   b->sizes.items[x->id]->as_dim = dim;
+  if (dim == x) VECTOR_PUSH(b->varying_dims, dim);
   return dim;
 }
 

@@ -8,11 +8,14 @@
 #pragma once
 
 #include "hlo/builder.h"
+#include "hlo/number.h"
 
 // Constants (constant.c). All but the last three are scalars.
 
 Val v_float(Builder *b, DType dtype, double value);
 Val v_int(Builder *b, DType dtype, int64_t value);
+// What a launch would make of the number.
+Val v_number(Builder *b, DType dtype, Number number);
 // The value in x's dtype.
 Val v_like(Builder *b, Val x, double value);
 // The ends of the dtype's order, which are infinite for most floats.
@@ -165,7 +168,7 @@ Val v_concat(Builder *b, Vals parts, int dim);
 Val v_stack(Builder *b, Vals parts, int dim);
 Val v_reverse(Builder *b, Val x, int dim);
 
-// Reductions, scans, sorts and loops (reduce.c).
+// Reductions, scans and sorts (reduce.c).
 
 // For bool, SUM and MAX are "any", PRODUCT and MIN are "all". ASSIGN is for v_scatter alone.
 typedef enum { COMBINE_SUM, COMBINE_PRODUCT, COMBINE_MAX, COMBINE_MIN, COMBINE_ASSIGN } Combine;
@@ -202,6 +205,8 @@ Vals v_sort_with(Builder *b, Vals operands, int dim, Comparator before, const vo
 // The sorted values and their indices, as I64. NaN is the largest value.
 Vals v_sort(Builder *b, Val x, int dim, bool descending);
 
+// Loops and branches (control.c).
+
 // A loop's body changes the state in place, keeping its dtypes and sizes.
 typedef Val (*LoopCondition)(Builder *b, const Val *state, const void *context);
 typedef void (*LoopBody)(Builder *b, Val *state, const void *context);
@@ -209,6 +214,10 @@ Vals v_while(Builder *b, Vals state, LoopCondition condition, LoopBody body, con
 // Runs the body for step = 0, ..., count - 1, an I32 scalar.
 typedef void (*LoopStep)(Builder *b, Val step, Val *state, const void *context);
 Vals v_for(Builder *b, Size count, Vals state, LoopStep body, const void *context);
+
+// Both sides give results of the same dtypes and true sizes.
+typedef Vals (*Branch)(Builder *b, bool side, const void *context);
+Vals v_if(Builder *b, Val condition, Branch branch, const void *context);
 
 // Products (contract.c). Half types give f32, for the caller to round once.
 

@@ -67,14 +67,20 @@ static Val follow_chain(Args *args, Argument *tensor, Val update) {
     if (tensor->is_written)
       base = builder_parameter(b, tensor->base.dtype, shape_of_ints(b, tensor->base.rank, tensor->base.sizes), false);
   } else {
-    sizes = args->slots + tensor->first_slot + (tensor->usage & USED_AS_SIZE ? tensor->view.rank : 0);
-    if (tensor->is_written) base = args->inputs[tensor->input];
+    sizes = args->with.slots + tensor->first_slot + (tensor->usage & USED_AS_SIZE ? tensor->view.rank : 0);
+    if (tensor->is_written) base = args->with.inputs[tensor->input];
   }
   return update ? chain_write(b, &tensor->chain, sizes, base, update) : chain_read(b, &tensor->chain, sizes, base);
 }
 
+static Val read_number(Args *args, int index, DType dtype) {
+  Number number = args->with.numbers[index];
+  if (number.role == NUMBER_LITERAL) return v_number(args->b, dtype, number);
+  return builder_bind(args->b, false, args->is_planning ? index : args->with.sources[index], dtype);
+}
+
 static Val read_as(Args *args, Argument *argument, DType dtype) {
-  if (argument->kind == ARG_NUMBER) return builder_bind(args->b, false, args->first_number + argument->index, dtype);
+  if (argument->kind == ARG_NUMBER) return read_number(args, argument->index, dtype);
   return v_cast(args->b, follow_chain(args, argument, NULL), dtype);
 }
 
@@ -105,8 +111,8 @@ static Shape read_sizes(Args *args, const Argument *argument, int count, const i
   Shape shape = {0};
   for (int i = 0; i < count; i++) {
     bool varies = has_slots && !args->is_planning;
-    shape =
-        shape_append(args->b, shape, varies ? args->slots[argument->first_slot + i] : size_const(args->b, values[i]));
+    shape = shape_append(args->b, shape,
+                         varies ? args->with.slots[argument->first_slot + i] : size_const(args->b, values[i]));
   }
   return shape;
 }
@@ -136,7 +142,7 @@ Size arg_size_item(Args *args, int index, int item) {
   Argument *ints = args_at(args, index);
   if (!use(args, ints, ARG_INTS, USED_AS_COUNTS)) return size_const(args->b, 1);
   bool varies = ints->usage == USED_AS_COUNTS && !args->is_planning;
-  return varies ? args->slots[ints->first_slot + item] : size_const(args->b, ints->ints[item]);
+  return varies ? args->with.slots[ints->first_slot + item] : size_const(args->b, ints->ints[item]);
 }
 
 Size arg_measured(Args *args) { return only_size(args, read_int_sizes(args, args->plan->measured)); }
@@ -187,7 +193,7 @@ bool number_test_run(const NumberTest *test, const Number *numbers) {
 static bool test_number(Args *args, const Argument *argument, NumberTest test) {
   if (argument->kind != ARG_NUMBER) return false;
   test.number = argument->index;
-  test.outcome = number_test_run(&test, args->numbers);
+  test.outcome = number_test_run(&test, args->with.numbers);
   Plan *plan = args->plan;
   for (int i = 0; i < plan->tests.count; i++) {
     const NumberTest *known = &plan->tests.items[i];
@@ -223,7 +229,7 @@ static Number pin(Args *args, const Argument *argument) {
     builder_fail(args->b, ERR_INTERNAL, "an argument that is no number was pinned");
     return number_int(1);
   }
-  Number number = args->numbers[argument->index];
+  Number number = args->with.numbers[argument->index];
   test_number(args, argument, (NumberTest){TEST_EQUALS, .operand = number});
   return number;
 }
@@ -237,7 +243,7 @@ Number arg_pinned_item(Args *args, int index, int item) {
 
 double arg_example(const Args *args, int index) {
   const Argument *argument = args_at(args, index);
-  return argument->kind == ARG_NUMBER ? args->numbers[argument->index].real : NAN;
+  return argument->kind == ARG_NUMBER ? args->with.numbers[argument->index].real : NAN;
 }
 
 Val arg_scalar(Args *args, int index, DType dtype) {
@@ -253,7 +259,8 @@ Val arg_scalar_or(Args *args, int index, DType dtype, double otherwise) {
 
 Val arg_random_key(Args *args) {
   REQUIRE_OR(ERR_INTERNAL, args->b, args->plan->op->flags & RANDOM, "the row lacks the RANDOM flag");
-  return builder_bind(args->b, false, args->first_number + args->plan->number_count - 1, DTYPE_U64);
+  Val key = read_number(args, args->plan->number_count - 1, DTYPE_U64);
+  return args->with.salt ? v_xor(args->b, key, args->with.salt) : key;
 }
 
 int wrap_dim(Builder *b, int64_t dim, int rank) {

@@ -41,10 +41,7 @@ struct Args {
   Builder *b;
   Plan *plan;
   bool is_planning;  // the first run, which has no inputs or slots yet
-  const Val *inputs;
-  const Size *slots;
-  const Number *numbers;
-  int first_number;
+  Invocation with;
   VECTOR(ResultLayout) layouts;
   VECTOR(SideEffect) effects;
 };

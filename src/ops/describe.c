@@ -18,10 +18,14 @@ static void describe_tensor(Text *text, const Argument *tensor) {
   if (tensor->view.offset) text_format(text, " at %lld", (long long)tensor->view.offset);
 }
 
-static void describe_number(Text *text, const Plan *plan, const Argument *number) {
+static void describe_number(Text *text, const Plan *plan, const Number *numbers, const Argument *number) {
   static const char *const kinds[DTYPE_COUNT] = {
       [DTYPE_BOOL] = "bool", [DTYPE_I64] = "int", [DTYPE_U64] = "int", [DTYPE_F64] = "float", [DTYPE_C128] = "complex"};
   text_append(text, number->dtype == DTYPE_NONE ? kinds[number->number_dtype] : dtype_name(number->dtype));
+  if (numbers[number->index].role == NUMBER_LITERAL) {
+    text_format(text, " = %g", numbers[number->index].real);
+    return;
+  }
   for (int i = 0; i < plan->tests.count; i++) {
     const NumberTest *test = &plan->tests.items[i];
     if (test->number != number->index || !test->outcome || test->kind == TEST_FITS) continue;
@@ -29,13 +33,14 @@ static void describe_number(Text *text, const Plan *plan, const Argument *number
   }
 }
 
-static void describe_arguments(Text *text, const Plan *plan, int count, const Argument *arguments) {
+static void describe_arguments(Text *text, const Plan *plan, const Number *numbers, int count,
+                               const Argument *arguments) {
   for (const Argument *argument = arguments; argument < arguments + count; argument++) {
     if (argument > arguments) text_append(text, "; ");
     switch (argument->kind) {
       case ARG_NONE: text_append(text, "None"); break;
       case ARG_TENSOR: describe_tensor(text, argument); break;
-      case ARG_NUMBER: describe_number(text, plan, argument); break;
+      case ARG_NUMBER: describe_number(text, plan, numbers, argument); break;
       case ARG_DTYPE: text_append(text, dtype_name(argument->dtype)); break;
       case ARG_STRING: text_append(text, argument->string); break;
       case ARG_INTS:
@@ -48,17 +53,17 @@ static void describe_arguments(Text *text, const Plan *plan, int count, const Ar
         break;
       case ARG_LIST:
         text_append(text, "(");
-        describe_arguments(text, plan, argument->count, argument->items);
+        describe_arguments(text, plan, numbers, argument->count, argument->items);
         text_append(text, ")");
         break;
     }
   }
 }
 
-void plan_describe(const Plan *plan, Text *text) {
+void plan_describe(const Plan *plan, const Number *numbers, Text *text) {
   static const char *const precisions[] = {"default", "high", "highest"};
   text_format(text, "%s(", plan->name);
-  describe_arguments(text, plan, plan->argument_count, plan->arguments);
+  describe_arguments(text, plan, numbers, plan->argument_count, plan->arguments);
   if (plan->measured) text_format(text, "; count %lld", (long long)plan->measured->ints[0]);
   if (plan->uses_precision) text_format(text, "; precision %s", precisions[plan->precision]);
   text_append(text, ")");

@@ -11,16 +11,9 @@ static void channels_last_order(int rank, int64_t *order) {
   order[rank - 1] = 1;
 }
 
-static bool is_dense_in_order(const View *view, const int64_t *order) {
-  int64_t strides[MAX_RANK];
-  strides_for_order(view->rank, view->sizes, order, strides);
-  return view_numel(view) == 0 ||
-         view_same_elements(view, &(View){view->dtype, view->rank, view->sizes, strides, view->offset});
-}
-
 bool arg_is_contiguous(Args *args, int index) {
   Argument *tensor = args_at(args, index);
-  if (args->is_planning && tensor->kind == ARG_TENSOR && is_dense_in_order(&tensor->view, NULL))
+  if (args->is_planning && tensor->kind == ARG_TENSOR && view_is_dense_in_order(&tensor->view, NULL))
     tensor->usage |= USED_AS_CONTIGUOUS;
   return (tensor->usage & USED_AS_CONTIGUOUS) != 0;
 }
@@ -74,8 +67,8 @@ void pointwise_strides(const Plan *plan, int rank, const int64_t *sizes, int64_t
     if (plan->arguments[i].kind != ARG_TENSOR) continue;
     const View *view = views[count++] = &plan->arguments[i].view;
     bool whole = has_sizes(view, rank, sizes);
-    row_major = row_major && whole && is_dense_in_order(view, NULL);
-    channels_last = channels_last && whole && is_dense_in_order(view, last_order);
+    row_major = row_major && whole && view_is_dense_in_order(view, NULL);
+    channels_last = channels_last && whole && view_is_dense_in_order(view, last_order);
     alike = alike && whole && view_is_dense(view) &&
             !memcmp(view->strides, views[0]->strides, (size_t)rank * sizeof *strides);
   }

@@ -4,6 +4,7 @@
 
 #include "ops/args.h"
 #include "ops/argument.h"
+#include "ops/composite.h"
 
 static View copy_view(Arena *arena, View view) {
   view.sizes = arena_copy(arena, view.sizes, (size_t)view.rank * sizeof(int64_t));
@@ -179,6 +180,7 @@ Error *plan_create(const Call *call, const Backing *backings, Target target, Pla
   Plan *plan = mem_zeroed(sizeof *plan);
   *plan = (Plan){.references = 1,
                  .op = call->op,
+                 .op_count = 1,
                  .number_count = call->number_count,
                  .argument_count = call->arg_count,
                  .precision = call->precision,
@@ -191,7 +193,7 @@ Error *plan_create(const Call *call, const Backing *backings, Target target, Pla
     plan->measured = copy_arguments(plan, call, backings, 1, &(Arg){ARG_INTS, 1, .ints = call->measured});
 
   Builder *b = builder_create(target);
-  Args args = {b, plan, .is_planning = true, .numbers = call->numbers};
+  Args args = {b, plan, .is_planning = true, {.numbers = call->numbers}};
   Vals results = run_lowering(b, &args);
   Error *error = builder_take_error(b);
   if (error) {
@@ -216,6 +218,7 @@ Plan *plan_retain(Plan *plan) {
 void plan_release(Plan *plan) {
   if (--plan->references) return;
   for (int i = 0; i < plan->result_count; i++) geometry_release(plan->results[i].geometry);
+  if (plan->composite) composite_destroy(plan->composite);
   VECTOR_FREE(plan->tests);
   arena_destroy(&plan->arena);
   free(plan);
@@ -228,9 +231,9 @@ static bool agrees_with(Builder *b, Val result, const View *planned) {
   return true;
 }
 
-Vals plan_lower(Builder *b, Plan *plan, const Val *inputs, const Size *slots, const Number *numbers, int first_number) {
-  Args args = {b, plan, .inputs = inputs, .slots = slots, .numbers = numbers, .first_number = first_number};
-  Vals results = run_lowering(b, &args);
+Vals plan_lower(Builder *b, Plan *plan, Invocation invocation) {
+  Args args = {b, plan, .with = invocation};
+  Vals results = plan->composite ? composite_lower(b, plan->composite, invocation) : run_lowering(b, &args);
   finish_run(&args);
   Val *tensors = SCRATCH(b, Val, plan->result_count);
   for (int i = 0; i < plan->result_count; i++) {

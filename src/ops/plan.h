@@ -34,8 +34,10 @@ typedef struct {
 
 typedef struct Plan {
   int references;
-  const OpDef *op;
-  const char *name;  // without overloads
+  const OpDef *op;              // NULL if the plan is composite
+  struct Composite *composite;  // see composite.h
+  const char *name;             // without overloads
+  int op_count;                 // more than 1 if it is composite
   Fingerprint structure, dimensions;
 
   int input_count;
@@ -71,8 +73,16 @@ Plan *plan_retain(Plan *plan);
 void plan_release(Plan *plan);
 void plan_memo_clear(void);
 // Appends one line that shows all that is in the plan's key, for people.
-void plan_describe(const Plan *plan, Text *text);
+void plan_describe(const Plan *plan, const Number *numbers, Text *text);
 
-// Emits the op. first_number is the place of numbers[0] among the launch's. Returns result_count items, which are NULL
-// where the result is no tensor.
-Vals plan_lower(Builder *b, Plan *plan, const Val *inputs, const Size *slots, const Number *numbers, int first_number);
+// What one use of a plan is lowered with.
+typedef struct {
+  const Val *inputs;
+  const Size *slots;
+  const Number *numbers;
+  const int *sources;  // each number's place among the launch's; unused for a literal
+  Val salt;            // within a loop, a U64 scalar that tells the iterations apart; otherwise NULL
+} Invocation;
+
+// Emits the op. Returns result_count items, which are NULL where the result is no tensor.
+Vals plan_lower(Builder *b, Plan *plan, Invocation invocation);

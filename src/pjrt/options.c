@@ -119,6 +119,12 @@ static bool has_key(const CompileOptions *options, const char *key) {
   return false;
 }
 
+const CompileOptions *compile_options_for_compiled_graph(const CompileOptions *options) {
+  if (!has_key(options, "xla_optimization_level"))
+    error_destroy(compile_options_with(options, "xla_optimization_level", "O2", &options));
+  return options;
+}
+
 static bool names_flag(const char *flags, const char *name) {
   for (const char *at = flags; (at = strstr(at, name)); at++)
     if (at > flags && at[-1] == '-' && strchr("= \t\n", at[strlen(name)])) return true;

@@ -11,6 +11,9 @@ typedef struct CompileOptions CompileOptions;
 // Sets *out to base with key set to value. Equal sets are the same pointer. Thread-safe.
 MUST_USE Error *compile_options_with(const CompileOptions *base, const char *key, const char *value,
                                      const CompileOptions **out);
+// A graph that the user had compiled is worth more of the compiler's time than eager ops are.
+const CompileOptions *compile_options_for_compiled_graph(const CompileOptions *options);
+
 Fingerprint compile_options_fingerprint(const CompileOptions *options);
 
 // The compiler and the device that options are encoded for.

@@ -1,5 +1,4 @@
 // module.cpp: systolic._C, the bindings on which the Python package is built.
-#include <c10/util/ScopeExit.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 #include <torch/csrc/Exceptions.h>
@@ -8,7 +7,7 @@
 
 #include <set>
 
-#include "shim/shim.h"
+#include "shim/recording.h"
 
 extern "C" {
 #include "cache/executable.h"
@@ -20,11 +19,11 @@ namespace py = pybind11;
 namespace systolic {
 namespace {
 
-using Tensors = std::vector<at::Tensor>;
 using OptionalText = std::optional<std::string>;
 
 thread_local std::exception_ptr interruption;
 std::atomic<bool> has_shut_down;
+py::handle needs_data_type;
 
 py::object python_function(const char *module, const char *name) { return py::module_::import(module).attr(name); }
 
@@ -70,59 +69,17 @@ const CompileOptions *with_options(const CompileOptions *options, const std::map
 }
 
 void enter(std::optional<int> mode, std::optional<int> precision, std::optional<bool> allows_fallback,
-           const std::map<std::string, std::string> &options, const std::optional<std::vector<int64_t>> &upload_order) {
+           const std::map<std::string, std::string> &options, const std::optional<std::vector<int64_t>> &upload_order,
+           bool gathers) {
   static std::set<std::vector<int64_t>> orders;
   Overrides overrides = current_overrides();
   if (upload_order) overrides.upload_order = &*orders.insert(*upload_order).first;
+  overrides.gathers |= gathers;
   if (mode) overrides.mode = static_cast<EagerMode>(*mode);
   if (precision) overrides.precision = static_cast<Precision>(*precision);
   if (allows_fallback) overrides.allows_fallback = allows_fallback;
   if (!options.empty()) overrides.options = with_options(peek_scope().options, options);
   enter_overrides(overrides);
-}
-
-std::vector<::Tensor> core_tensors(const Tensors &tensors) {
-  std::vector<::Tensor> converted;
-  std::ranges::transform(tensors, std::back_inserter(converted), [](const at::Tensor &t) { return core_tensor(t); });
-  return converted;
-}
-
-struct RecordedFunction {
-  std::unique_ptr<Recording, void (*)(Recording *)> recording;
-
-  void run(const Tensors &inputs, const Tensors &outputs) const {
-    Scope scope = current_scope();
-    check(recording_run(&scope, recording.get(), static_cast<int>(inputs.size()), core_tensors(inputs).data(),
-                        core_tensors(outputs).data(), [] { return next_random_key(default_generator()); }));
-  }
-  std::string stablehlo() const {
-    Scope scope = current_scope();
-    Text text = {};
-    check(recording_print(&scope, recording.get(), &text));
-    return std::unique_ptr<char, void (*)(void *)>(text_take(&text), std::free).get();
-  }
-};
-
-// function takes a placeholder like each example, and returns the output tensors.
-RecordedFunction record(const py::function &function, const Tensors &examples) {
-  std::unique_ptr<Recorder, void (*)(Recorder *)> recorder(recorder_create(current_scope().recorder), recorder_destroy);
-  Overrides overrides = current_overrides();
-  overrides.recorder = recorder.get();
-  enter_overrides(overrides);
-  auto leave = c10::make_scope_exit(leave_overrides);
-  Tensors placeholders;
-  for (const at::Tensor &example : examples) {
-    View view = {core_dtype(example.scalar_type()), static_cast<int>(example.dim()), example.sizes().data(),
-                 example.strides().data()};
-    ::Storage *storage = nullptr;
-    check(recorder_add_placeholder(recorder.get(), &view, &storage));
-    placeholders.push_back(wrap(storage, view));
-  }
-  auto outputs = function(placeholders).cast<Tensors>();
-  Scope scope = current_scope();
-  Recording *recording = nullptr;
-  check(recorder_finish(&scope, static_cast<int>(outputs.size()), core_tensors(outputs).data(), &recording));
-  return {{recording, recording_destroy}};
 }
 
 py::object buffer_layout(const at::Tensor &tensor) {
@@ -153,6 +110,12 @@ void deliver_events(Event *first) {
   python_function("systolic._explain", "on_events")(events);
 }
 
+void throw_needs_data(const char *message) {
+  py::gil_scoped_acquire gil;
+  py::set_error(needs_data_type, message);
+  throw py::error_already_set();
+}
+
 void rethrow_interruption() { std::rethrow_exception(std::exchange(interruption, nullptr)); }
 
 PYBIND11_MODULE(_C, m) {
@@ -165,6 +128,8 @@ PYBIND11_MODULE(_C, m) {
           torch::translate_exception_to_python(thrown);
         }
       });
+
+  needs_data_type = py::exception<void>(m, "NeedsDataError", PyExc_RuntimeError).release();
 
   m.def("register_table", register_table);
   m.def("row_call_counts", row_call_counts);
@@ -196,7 +161,8 @@ PYBIND11_MODULE(_C, m) {
   m.attr("MODE_DEBUG") = static_cast<int>(MODE_DEBUG);
   m.attr("MODE_FUSE") = static_cast<int>(MODE_FUSE);
   m.def("enter", enter, py::arg("mode") = py::none(), py::arg("precision") = py::none(),
-        py::arg("allows_fallback") = py::none(), py::arg("options") = py::dict(), py::arg("upload_order") = py::none());
+        py::arg("allows_fallback") = py::none(), py::arg("options") = py::dict(), py::arg("upload_order") = py::none(),
+        py::arg("gathers") = false);
   m.def("leave", leave_overrides);
   m.def("mode", [] { return static_cast<int>(peek_scope().mode); });
   m.def("precision", [] { return static_cast<int>(peek_scope().precision); });
@@ -208,10 +174,8 @@ PYBIND11_MODULE(_C, m) {
 
   m.def("upload", upload, Waits());
   m.def("buffer_layout", buffer_layout);
-  m.def("record", record);
-  py::class_<RecordedFunction>(m, "RecordedFunction")
-      .def("run", &RecordedFunction::run, Waits())
-      .def("stablehlo", &RecordedFunction::stablehlo, Waits());
+  bind_recordings(m);
+  bind_compiled_graph(m);
 }
 
 }  // namespace systolic

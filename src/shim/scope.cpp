@@ -66,8 +66,11 @@ void leave_overrides() {
 
 Scope peek_scope() {
   Overrides overrides = current_overrides();
-  return {overrides.mode.value_or(defaults.mode), overrides.precision.value_or(defaults.precision),
-          overrides.options.value_or(defaults.options), overrides.recorder,
+  return {overrides.mode.value_or(defaults.mode),
+          overrides.precision.value_or(defaults.precision),
+          overrides.options.value_or(defaults.options),
+          overrides.recorder,
+          overrides.gathers,
           at::globalContext().deterministicAlgorithms()};
 }
 
@@ -88,6 +91,7 @@ void check(Error *error) {
     case ERR_NOT_IMPLEMENTED: C10_THROW_ERROR(NotImplementedError, error->message);
     case ERR_LINALG: C10_THROW_ERROR(LinAlgError, error->message);
     case ERR_OUT_OF_MEMORY: C10_THROW_ERROR(OutOfMemoryError, error->message);
+    case ERR_NEEDS_DATA: throw_needs_data(error->message);
     case ERR_INTERRUPTED: rethrow_interruption();
     case ERR_INTERNAL:
       C10_THROW_ERROR(Error, c10::str(error->message, " (this is a bug in Systolic; please report it)"));
@@ -96,7 +100,8 @@ void check(Error *error) {
 
 void end_op(const Scope &scope) {
   static thread_local int followed_backward = -1;
-  int backward = scope.mode == MODE_FUSE && !scope.recorder ? torch::autograd::get_current_graph_task_id() : -1;
+  int backward =
+      scope.mode == MODE_FUSE && !scope.recorder && !scope.gathers ? torch::autograd::get_current_graph_task_id() : -1;
   if (backward >= 0 && std::exchange(followed_backward, backward) != backward)
     torch::autograd::Engine::get_default_engine().queue_callback([scope] { check(graph_flush(&scope, CUT_BACKWARD)); });
   check(graph_end_op(&scope));

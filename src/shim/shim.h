@@ -23,6 +23,8 @@ inline const c10::Device kDevice(c10::DeviceType::PrivateUse1, 0);
 void start_runtime();
 void deliver_events(Event *first);
 [[noreturn]] void rethrow_interruption();
+// A RuntimeError of its own type, which tells the compiler that an op must run outside the recording.
+[[noreturn]] void throw_needs_data(const char *message);
 
 // scope.cpp
 
@@ -33,6 +35,7 @@ struct Overrides {
   std::optional<bool> allows_fallback;
   std::optional<const CompileOptions *> options;
   Recorder *recorder = nullptr;
+  bool gathers = false;
   const std::vector<int64_t> *upload_order = nullptr;  // interned
 };
 struct Defaults {

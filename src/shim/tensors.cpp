@@ -146,18 +146,35 @@ bool can_share_data(const at::Tensor &self, const at::Tensor &from) {
          self.unsafeGetTensorImpl()->has_compatible_shallow_copy_type(from.key_set());
 }
 
+// Asking a symbolic size for its value would fix it. It is at least 2, and where it differs from the same dimension of
+// another operand no form of attention accepts them, so it stands as that one's size.
+c10::SmallVector<int64_t, 4> plain_sizes(const at::Tensor &tensor, at::ArrayRef<at::Tensor> operands) {
+  c10::SmallVector<int64_t, 4> sizes;
+  for (int64_t d = 0; d < tensor.dim(); d++) {
+    int64_t stand_in = 2;
+    for (const at::Tensor &other : operands)
+      if (d < other.dim()) stand_in = std::max(stand_in, other.sym_size(d).maybe_as_int().value_or(0));
+    sizes.push_back(tensor.sym_size(d).maybe_as_int().value_or(stand_in));
+  }
+  return sizes;
+}
+
+bool fuses_attention(at::ArrayRef<at::Tensor> operands, bool groups_heads) {
+  if (std::ranges::any_of(operands, &at::Tensor::is_nested)) return false;
+  std::array<c10::SmallVector<int64_t, 4>, 3> sizes;
+  std::array<View, 3> views{};
+  for (size_t i = 0; i < views.size(); i++) {
+    sizes[i] = plain_sizes(operands[i], operands);
+    views[i] = {core_dtype(operands[i].scalar_type()), static_cast<int>(sizes[i].size()), sizes[i].data()};
+  }
+  return attention_accepts(views[0], views[1], views[2], groups_heads);
+}
+
 int64_t choose_attention(const at::Tensor &query, const at::Tensor &key, const at::Tensor &value,
                          const std::optional<at::Tensor> &, double, bool, std::optional<double>, bool groups_heads) {
-  auto view_of = [](const at::Tensor &t) {
-    return View{core_dtype(t.scalar_type()), static_cast<int>(t.dim()), t.sizes().data()};
-  };
-  auto has_plain_sizes = [](const at::Tensor &t) {
-    return !t.is_nested() && !t.unsafeGetTensorImpl()->has_symbolic_sizes_strides();
-  };
   const at::Context &context = at::globalContext();
-  bool is_fused = (context.userEnabledOverrideableSDP() || !context.userEnabledMathSDP()) && has_plain_sizes(query) &&
-                  has_plain_sizes(key) && has_plain_sizes(value) &&
-                  attention_accepts(view_of(query), view_of(key), view_of(value), groups_heads);
+  bool is_fused = (context.userEnabledOverrideableSDP() || !context.userEnabledMathSDP()) &&
+                  fuses_attention({query, key, value}, groups_heads);
   return static_cast<int64_t>(is_fused ? at::SDPBackend::overrideable : at::SDPBackend::math);
 }
 

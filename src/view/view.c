@@ -42,6 +42,13 @@ bool view_same_elements(const View *x, const View *y) {
   return true;
 }
 
+bool view_is_dense_in_order(const View *view, const int64_t *order) {
+  int64_t strides[MAX_RANK];
+  strides_for_order(view->rank, view->sizes, order, strides);
+  return view_numel(view) == 0 ||
+         view_same_elements(view, &(View){view->dtype, view->rank, view->sizes, strides, view->offset});
+}
+
 void view_hash(const View *view, Fingerprint *hash) {
   hash_int(hash, view->dtype | view->rank << 8 | view->is_conj << 16 | view->is_neg << 17);
   hash_int(hash, view->offset);
@@ -69,6 +76,12 @@ Geometry *geometry_create(const View *view) {
   geometry->view = (View){view->dtype, rank, geometry->numbers, geometry->numbers + rank};
   view_hash(&geometry->view, &geometry->hash);
   return geometry;
+}
+
+Geometry *geometry_create_row_major(DType dtype, int rank, const int64_t *sizes) {
+  int64_t strides[MAX_RANK];
+  strides_for_order(rank, sizes, NULL, strides);
+  return geometry_create(&(View){dtype, rank, sizes, strides});
 }
 
 Geometry *geometry_create_flat(DType dtype, int64_t count) {

@@ -21,6 +21,8 @@ int64_t view_numel(const View *view);
 int64_t view_span(const View *view);
 // Whether the view's elements fill a range of memory exactly once.
 bool view_is_dense(const View *view);
+// The same, with the dimensions laid out in the given order, outermost first. NULL means row-major.
+bool view_is_dense_in_order(const View *view, const int64_t *order);
 // Whether both name the same elements in the same order, conjugation and negation aside.
 bool view_same_elements(const View *x, const View *y);
 void view_hash(const View *view, Fingerprint *hash);
@@ -41,6 +43,7 @@ typedef struct {
 
 // Takes the view's dtype, sizes and strides.
 Geometry *geometry_create(const View *view);
+Geometry *geometry_create_row_major(DType dtype, int rank, const int64_t *sizes);
 Geometry *geometry_create_flat(DType dtype, int64_t count);
 Geometry *geometry_retain(Geometry *geometry);
 void geometry_release(Geometry *geometry);

@@ -43,7 +43,7 @@ static void merging_and_splitting_move_no_data(void) {
   Val rows = v_reshape(b, x, SHAPE(size_mul(b, batch, length), width));
   CHECK_EQUAL(val_extent(b, rows, 0), 4 * 128);
   Text text = {0};
-  builder_print(b, VALS(v_reshape(b, v_neg(b, rows), val_shape(x))), &text);
+  builder_print(b, NULL, VALS(v_reshape(b, v_neg(b, rows), val_shape(x))), &text);
   CHECK(!strstr(text.data, "gather") && !strstr(text.data, "slice"));
   CHECK(serves(b, 2) && serves(b, 128));
   text_destroy(&text);
@@ -66,7 +66,7 @@ static void the_printer_drops_dead_code_and_nests_regions(void) {
   Val x = builder_parameter(b, DTYPE_F32, SHAPE(size_const(b, 3)), true);
   v_exp(b, x);
   Text text = {0};
-  builder_print(b, VALS(v_sum(b, x, DIM_BIT(0))), &text);
+  builder_print(b, NULL, VALS(v_sum(b, x, DIM_BIT(0))), &text);
   CHECK_CONTAINS(text.data,
                  "module @systolic {\n"
                  "func.func @main(%arg1: tensor<3xf32> {jax.buffer_donor = true}) -> (tensor<f32>) {\n"

@@ -132,8 +132,7 @@ static Recording *record_additions(int count) {
   CHECK_OK(recorder_add_placeholder(scope.recorder, &tensor.view, &x.storage));
   for (int i = 0; i < count; i++) add_in_place(&scope, &x, 1);
   Recording *recording;
-  tensor = tensor_of(&x);
-  CHECK_OK(recorder_finish(&scope, 1, &tensor, &recording));
+  CHECK_OK(recorder_finish(&scope, &x.storage, 0, NULL, NULL, &recording));
   storage_destroy(x.storage);
   recorder_destroy(scope.recorder);
   return recording;
@@ -143,14 +142,16 @@ static void recordings_run_and_deep_ones_need_no_stack(void) {
   Recording *recording = record_additions(3);
   Vector x = upload(DTYPE_F32, 1, (float[]){1}, PAD_NEVER);
   Tensor tensor = tensor_of(&x);
-  for (int i = 0; i < 2; i++) CHECK_OK(recording_run(&strict, recording, 1, &tensor, &tensor, no_key));
+  CHECK_OK(recording_prepare(&strict, recording, &tensor, true));
+  CHECK(element(&x, 0) == 1);
+  for (int i = 0; i < 2; i++) CHECK_OK(recording_call(&strict, recording, &tensor, no_key, NULL));
   CHECK(element(&x, 0) == 7);
   storage_destroy(x.storage);
   recording_destroy(recording);
 
   recording = record_additions(50000);
   Text text = {0};
-  CHECK_OK(recording_print(&strict, recording, &text));
+  CHECK_OK(recording_print(recording, false, &text));
   CHECK(text.length > 50000 * strlen("stablehlo.add"));
   text_destroy(&text);
   recording_destroy(recording);

@@ -5,6 +5,7 @@ import random
 
 import torch
 
+from systolic import _C
 from systolic.recording import Recording
 from tests.opinfo import known
 from tests.opinfo.cases import make_cases
@@ -96,7 +97,8 @@ def _rows_reached(case, device, row_calls):
 
     try:
         Recording(run)
-    except Exception as error:
-        if "no data to read" not in str(error):
-            return []
+    except _C.NeedsDataError:
+        pass
+    except Exception:
+        return []
     return [row for row, calls in row_calls().items() if calls > before.get(row, calls)]

@@ -1,0 +1,38 @@
+// recording.h: what a private recorder yields. A call of one is a single node, whatever the count of its ops.
+#pragma once
+
+#include "base/text.h"
+#include "graph/graph.h"
+#include "ops/composite.h"
+
+typedef struct Recording Recording;
+
+void recording_destroy(Recording *recording);
+// All of a placeholder, or of a result. Valid while the recording is.
+const View *recording_parameter(const Recording *recording, int index);
+const View *recording_result(const Recording *recording, int index);
+
+// Adds to the key all that a recording for mirrors of these tensors depends on: their views, how their storages are
+// laid out and shared, and the scope.
+MUST_USE Error *recording_key(const Scope *scope, int count, const Tensor *tensors, Fingerprint *key);
+// Has each call pad these dimensions of an argument, unless that is costly or its sizes have stopped changing.
+void recording_expect_varying(Recording *recording, int parameter, DimSet dims);
+
+// Takes an argument of each placeholder's sizes and dtype. Each random op takes a new key from next_key. Unless the
+// scope records or gathers, the call is launched as a program of its own. The caller destroys each result that is set,
+// even after an error.
+MUST_USE Error *recording_call(const Scope *scope, Recording *recording, const Tensor *arguments,
+                               uint64_t (*next_key)(void), Storage **results);
+// Starts to compile the program that such a call would launch, and changes no tensor's value. If it waits, it also
+// raises the compile's error.
+MUST_USE Error *recording_prepare(const Scope *scope, Recording *recording, const Tensor *arguments, bool waits);
+
+// Within a recorder, adds a branch or a loop whose blocks are recordings that change no argument.
+MUST_USE Error *recording_control(const Scope *scope, CompositeKind kind, Recording *const *blocks, int operand_count,
+                                  const Tensor *operands, int carry_count, Results *results);
+
+// The program, whose parameters are the placeholders, the captured tensors and the run-time scalars. A portable one
+// checks no indices, and so has no status word; it is refused if it needs scalars.
+MUST_USE Error *recording_print(const Recording *recording, bool is_portable, Text *stablehlo);
+// Appends a copy of each captured tensor.
+MUST_USE Error *recording_captures(const Recording *recording, Results *results);

@@ -1,0 +1,47 @@
+// recording.h: recordings as Python sees them.
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include "shim/shim.h"
+
+namespace systolic {
+
+using Tensors = std::vector<at::Tensor>;
+
+// A function's recording, and what it takes to rebuild its outputs from the storages of a call.
+class Recorded {
+ public:
+  // function takes a placeholder for each example, and returns a list. If mirrors is set the examples are on the
+  // device, and the placeholders view and share their storages just as they do. Otherwise only dense layouts are
+  // copied.
+  Recorded(const pybind11::function &function, const Tensors &examples, bool mirrors,
+           const std::optional<std::string> &name);
+
+  pybind11::list call(const Tensors &arguments) const;
+  void prepare(const Tensors &arguments, bool waits) const;
+  void expect_varying(const Tensors &arguments, size_t argument, int64_t dim) const;
+  Recording *recording() const { return recording_.get(); }
+
+ private:
+  struct Output {
+    pybind11::object constant;  // unless it is a tensor on the device
+    size_t storage = 0;         // counts the parameters' storages, if they are mirrored, and then the results'
+    at::Tensor meta;            // its view; undefined if that is all of a result
+  };
+
+  Tensors make_placeholders(Recorder *recorder, const Tensors &examples, std::vector<c10::Storage> &storages);
+  std::vector<::Tensor> parameters_for(const Tensors &arguments) const;
+
+  std::unique_ptr<Recording, void (*)(Recording *)> recording_{nullptr, recording_destroy};
+  bool mirrors_;
+  size_t argument_count_, result_count_ = 0;
+  std::vector<size_t> suppliers_;  // for each parameter, the first argument that has its storage
+  std::vector<Output> outputs_;
+};
+
+// recording.cpp and compiled.cpp
+void bind_recordings(pybind11::module_ &m);
+void bind_compiled_graph(pybind11::module_ &m);
+
+}  // namespace systolic
