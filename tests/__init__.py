@@ -19,6 +19,7 @@ if "SYSTOLIC_TEST_CACHE_DIR" not in os.environ:
     os.environ["SYSTOLIC_TEST_CACHE_DIR"] = tempfile.mkdtemp(prefix="systolic-tests-")
     atexit.register(shutil.rmtree, os.environ["SYSTOLIC_TEST_CACHE_DIR"], ignore_errors=True)
 os.environ["TORCH_TPU_CACHE_DIR"] = os.environ["SYSTOLIC_TEST_CACHE_DIR"]
+os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(Path(os.environ["SYSTOLIC_TEST_CACHE_DIR"], "torch"))
 
 # Test this tree's build, even where several worktrees share an environment.
 sys.path.insert(0, str(ROOT / "python"))

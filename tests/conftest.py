@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+from systolic import testing
+
 
 @pytest.fixture(params=["DEFER_NEVER", "DEFER_AND_FUSE"], ids=["strict", "fuse"])
 def mode(request):
@@ -10,3 +12,13 @@ def mode(request):
     chosen = getattr(torch.tpu.EagerMode, request.param)
     with torch.tpu.set_eager_mode(chosen):
         yield chosen
+
+
+@pytest.fixture
+def fresh_dynamo():
+    """Forgets what Dynamo and the backend have learnt of sizes, and makes hitting the limit on recompiles an error."""
+    torch.compiler.reset()
+    torch.tpu.init()
+    testing.forget_programs()
+    with torch._dynamo.config.patch(fail_on_recompile_limit_hit=True):
+        yield

@@ -7,6 +7,7 @@ import sys
 import textwrap
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from tests import ROOT
 
@@ -44,3 +45,32 @@ def counted():
     yield growth
     torch.tpu.synchronize()
     growth.update({name: value - before[name] for name, value in torch.tpu.stats().items()})
+
+
+def moved(values, device="tpu"):
+    """Copies of the tensors in any nesting, which need gradients where the originals do."""
+    return tree_map_only(
+        torch.Tensor, lambda x: x.detach().to(device, copy=True).requires_grad_(x.requires_grad), values
+    )
+
+
+def assert_same(actual, expected, **tolerances):
+    """As torch.testing.assert_close, wherever the tensors are."""
+    torch.testing.assert_close(moved(actual, "cpu"), moved(expected, "cpu"), **tolerances)
+
+
+def compiled(function, **keywords):
+    return torch.compile(function, **{"backend": "tpu", "fullgraph": True, **keywords})
+
+
+def assert_one_native_call(function, *arguments):
+    """Returns the result."""
+    with counted() as growth:
+        result = function(*arguments)
+    assert (growth["launches"], growth["ops"], growth["programs"], growth["host_reads"]) == (1, 0, 0, 0)
+    return result
+
+
+def programs_in(explanation):
+    """The text of each new program."""
+    return [entry.stablehlo for entry in explanation.entries if entry.stablehlo]

@@ -242,3 +242,12 @@ def test_bert_trains_on_random_lengths(mode):
         for length in [1, 512, *(lengths.randint(1, 512) for _ in range(198))]:
             step(length)
     assert one["programs"] + growth["programs"] <= 12 * one["programs"]
+
+
+def test_a_program_for_steady_sizes_takes_interleaved_padding():
+    x = torch.randn(2, 5, 4)
+    rows = testing.upload_padded(x, [1]).reshape(10, 4) * 1
+    with torch.tpu.explain() as explanation:
+        for _ in range(140):
+            torch.testing.assert_close(rows.cumsum(0).cpu(), x.reshape(10, 4).cumsum(0))
+    assert "stopped changing" in str(explanation)

@@ -1,6 +1,5 @@
 """Makes "tpu" known to PyTorch."""
 
-import importlib
 import sys
 
 import torch
@@ -14,10 +13,13 @@ def register(choice: _platform.Choice) -> None:
     # Loading the extension registers its hooks under this name.
     backend_registration.rename_privateuse1_backend("tpu")
     from systolic import _C, _precision, _runtime, tpu
+    from systolic._compile import routing
 
     _C.register_table()
     _runtime.prepare(choice)
     _precision.register()
+    routing.register()
     torch._register_device_module("tpu", tpu)
-    sys.modules["torch.tpu.compiler"] = importlib.import_module("systolic.tpu.compiler")
+    for name in ("compiler", "export", "optimizers"):
+        sys.modules[f"torch.tpu.{name}"] = getattr(tpu, name)
     backend_registration.generate_methods_for_privateuse1_backend(for_storage=True)

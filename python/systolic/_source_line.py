@@ -1,5 +1,6 @@
 """Finds the line of the user's on whose behalf the backend is working."""
 
+import re
 import sys
 import sysconfig
 from pathlib import Path
@@ -28,6 +29,15 @@ class SourceLine(NamedTuple):
 def current() -> SourceLine:
     """On autograd's own thread, which runs no Python of its own, this is the line that called backward."""
     return _search(sys._getframe()) or _search(_backward_caller()) or SourceLine("<unknown>", 0, None, is_direct=False)
+
+
+def in_stack_trace(trace: str) -> SourceLine:
+    """The same for a trace that is printed as Python prints one, outermost frame first."""
+    frames = [(file, int(line)) for file, line in re.findall(r'File "(.*)", line (\d+)', trace)] or [("<unknown>", 0)]
+    outside = [frame for frame in frames if not frame[0].startswith(_BACKEND_DIRECTORIES)] or frames
+    user = ([frame for frame in outside if not frame[0].startswith(_LIBRARY_DIRECTORIES)] or outside)[-1]
+    library = None if user == outside[-1] else f"{Path(outside[-1][0]).name}:{outside[-1][1]}"
+    return SourceLine(*user, library, is_direct=False)
 
 
 def _backward_caller() -> FrameType | None:

@@ -15,6 +15,7 @@ typedef struct {
   IntVector last;       // the numbers of the latest sighting
   IntVector made;       // for a structure, the dimensions of its latest results
   VECTOR(bool) varies;  // a group's slots, or the input dimensions of a structure that grow
+  VECTOR(int) leaders;  // of a compiled graph's slots; empty until its sizes have changed
   int sightings;
   int64_t deaths;
   Streak streak;
@@ -27,6 +28,7 @@ static void record_destroy(void *pointer) {
   VECTOR_FREE(record->last);
   VECTOR_FREE(record->made);
   VECTOR_FREE(record->varies);
+  VECTOR_FREE(record->leaders);
   free(record);
 }
 
@@ -133,6 +135,22 @@ static void mark_changed_slots(Record *group, const Record *earlier, bool length
   }
 }
 
+// The first number that changed by a given amount leads the others that did.
+static void find_leaders(Record *group, const Record *earlier) {
+  Map first_by_change = {0};
+  for (int i = 0; earlier->sightings && i < seen.numbers.count; i++) {
+    int slot = i - seen.dim_count;
+    Fingerprint change = {0};
+    hash_int(&change, seen.numbers.items[i] - earlier->last.items[i]);
+    if (seen.numbers.items[i] == earlier->last.items[i] || (slot >= 0 && seen.is_offset.items[slot])) continue;
+    while (group->leaders.count < group->varies.count) VECTOR_PUSH(group->leaders, -1);
+    const int64_t *leader = map_get(&first_by_change, change);
+    if (!leader) map_put(&first_by_change, change, &seen.numbers.items[i]);
+    if (slot >= 0) group->leaders.items[slot] = leader ? (int)(leader - seen.numbers.items) : -1;
+  }
+  map_destroy(&first_by_change, NULL);
+}
+
 // Waiting to see such an offset change would double the programs of every loop that indexes by its counter.
 static void mark_indices(Record *group, const Subgraph *subgraph) {
   for (int p = 0, slot = 0; p < subgraph->block.plans.count; p++) {
@@ -163,11 +181,16 @@ const Generality *history_generalize(const Subgraph *subgraph, Fingerprint group
   mark_indices(group, subgraph);
   for (int s = 0; s < group->varies.count; s++) is_general |= group->varies.items[s];
 
+  if (is_general && subgraph_compiled_graph(subgraph)) {
+    if (!group->sightings) mark_changed_slots(group, structure, true);
+    find_leaders(group, group->sightings ? group : structure);
+  }
+
   note_results(structure, subgraph);
   remember(&structure->last, seen.numbers.count, seen.numbers.items);
   remember(&group->last, seen.numbers.count, seen.numbers.items);
   structure->sightings++;
   group->sightings++;
-  generality = (Generality){group->varies.items, structure->varies.items};
+  generality = (Generality){group->varies.items, structure->varies.items, group->leaders.items};
   return is_general ? &generality : NULL;
 }

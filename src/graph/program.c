@@ -14,6 +14,7 @@ typedef struct {
   const Generality *generality;
   Map symbols_by_value;
   int symbol_count, slot_count, dim_count;
+  VECTOR(Size) numbers;  // what each input dimension and slot so far stands for; NULL for one that is fixed
 } Lowerer;
 
 // Varying sizes that are equal now are taken to be one size, which spares the program most of its masks and scalars.
@@ -38,6 +39,7 @@ static Val lower_input(Lowerer *l, int input) {
                                   : (is_unsteady ? size_unsteady_const : size_const)(b, factor->size);
     shape.dims[factor->dim] = size_merge(b, shape.dims[factor->dim], size);
   }
+  for (int d = 0; d < form->rank; d++) VECTOR_PUSH(l->numbers, size_is_const(shape.dims[d]) ? NULL : shape.dims[d]);
   l->dim_count += form->rank;
   int64_t order[MAX_RANK], places[MAX_RANK];
   form_order(form, order);
@@ -50,9 +52,24 @@ static Val lower_input(Lowerer *l, int input) {
   return l->generality ? parameter : v_unpad(b, parameter, dims_below(form->rank));
 }
 
+// Such a slot is tied to its leader, unless it turns out to equal a dimension, whose factors it then shares.
+static Size lower_led_slot(Lowerer *l, Slot slot, bool varies, int leader) {
+  Builder *b = l->b;
+  int symbol = l->symbol_count++;
+  Size own = size_symbol(b, symbol, slot.value), led = leader < 0 ? NULL : l->numbers.items[leader];
+  int64_t shift = led ? slot.value - size_example(led) : 0;
+  Size meaning = led && llabs(shift) <= MOST_DERIVED_SHORTFALL ? size_add(b, led, size_const(b, shift)) : own;
+  VECTOR_PUSH(l->numbers, varies && !slot.is_offset ? meaning : NULL);
+  if (!varies) return size_const(b, size_pin(b, own));
+  return slot.is_offset ? own : size_tentative_symbol(b, symbol, slot.value, meaning);
+}
+
 static Size lower_slot(Lowerer *l, Slot slot) {
   if (!l->generality) return size_const(l->b, slot.value);
-  if (!l->generality->slot_varies[l->slot_count++]) return size_tentative_symbol(l->b, l->symbol_count++, slot.value);
+  int index = l->slot_count++;
+  bool varies = l->generality->slot_varies[index];
+  if (l->generality->leaders) return lower_led_slot(l, slot, varies, l->generality->leaders[index]);
+  if (!varies) return size_tentative_symbol(l->b, l->symbol_count++, slot.value, NULL);
   return slot.is_offset ? size_symbol(l->b, l->symbol_count++, slot.value) : varying_size(l, slot.value);
 }
 
@@ -69,7 +86,10 @@ static Vals lower_outputs(Lowerer *l) {
   // Only recorded graphs have literals, and keep them within their plans.
   int *sources = SCRATCH(b, int, block->numbers.count);
   for (int i = 0; i < block->numbers.count; i++) sources[i] = i;
-  return block_lower(b, block, (Invocation){inputs, slots, .sources = sources});
+  Vals results = block_lower(b, block, (Invocation){inputs, slots, .sources = sources});
+  Val *outputs = SCRATCH(b, Val, results.count);
+  for (int i = 0; i < results.count; i++) outputs[i] = v_in_buckets(b, results.items[i]);
+  return (Vals){results.count, outputs};
 }
 
 static void keep_output(Builder *b, Program *program, int index, Val output) {
@@ -118,16 +138,19 @@ static bool uses_varying_sizes(const Program *program, const Subgraph *subgraph)
 Error *program_lower(const Subgraph *subgraph, const Generality *generality, Target target, Program **out,
                      Text *stablehlo, bool *is_wasteful) {
   Lowerer l = {builder_create(target), subgraph, generality};
+  const Composite *compiled = subgraph_compiled_graph(subgraph);
+  if (compiled) builder_derive_extents(l.b);
+  if (!generality) builder_fix_sizes(l.b);
   Vals outputs = lower_outputs(&l);
   Error *error = builder_take_error(l.b);
   if (!error) {
-    const Composite *compiled = subgraph_compiled_graph(subgraph);
     builder_print(l.b, compiled ? compiled->module_name : NULL, outputs, stablehlo);
     *out = keep_program(l.b, outputs);
     if (generality && uses_varying_sizes(*out, subgraph)) (*out)->formulas = size_formulas_create(l.b);
     *is_wasteful = builder_summary(l.b).wasted_bytes > MOST_WASTED_BYTES;
   }
   map_destroy(&l.symbols_by_value, NULL);
+  VECTOR_FREE(l.numbers);
   builder_destroy(l.b);
   return error;
 }

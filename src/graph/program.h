@@ -8,6 +8,9 @@
 typedef struct {
   const bool *slot_varies;      // one for each slot of each plan
   const bool *dim_is_unsteady;  // one for each dimension of each input
+  // Only for a compiled graph that has been seen with other sizes, where a slot that did not change then is a constant.
+  // For each slot, an earlier number that changed by as much, or -1. The inputs' dimensions are counted first.
+  const int *leaders;
 } Generality;
 
 typedef struct Program {

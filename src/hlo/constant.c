@@ -65,7 +65,7 @@ Val v_highest(Builder *b, DType dtype) {
 
 Val v_size(Builder *b, Size size, DType dtype) {
   size = size_settle(b, size);
-  return size_is_const(size) ? v_int(b, dtype, size_example(size)) : builder_bind(b, true, size_id(size), dtype);
+  return size_is_known(b, size) ? v_int(b, dtype, size_example(size)) : builder_bind(b, true, size_id(size), dtype);
 }
 
 Val v_full(Builder *b, DType dtype, Shape shape, double value) { return v_expand(b, v_float(b, dtype, value), shape); }

@@ -26,7 +26,11 @@ typedef struct SizeExpr {
   bool unsteady, tentative;
   int64_t example;
   Size lhs, rhs;
-  Size as_dim;  // set once it has been used as a dimension
+  Size otherwise;  // of a tentative symbol
+  // Set once it has been used as a dimension.
+  Size as_dim;
+  int64_t extent;
+  bool is_derived;  // its extent comes from another dimension's, not from its own bucket
 } SizeExpr;
 
 typedef struct {
@@ -76,6 +80,7 @@ struct Builder {
 
   VECTOR(SizeExpr *) sizes;
   VECTOR(Size) varying_dims;
+  bool derives_extents, sizes_are_fixed;
   VECTOR(Guard) guards;
   Map interned;  // sizes, guards and instructions
 

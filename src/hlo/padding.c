@@ -117,5 +117,20 @@ Val v_unpad(Builder *b, Val x, DimSet dims) {
   return x;
 }
 
+Val v_in_buckets(Builder *b, Val x) {
+  for (int d = 0; d < val_rank(x); d++) {
+    Size factors[MAX_FACTORS], bucketed = size_const(b, 1);
+    int count = size_factors(b, val_size(b, x, d), factors);
+    bool moves = false;
+    for (int i = 0; i < count; i++) {
+      Size own = size_in_bucket(b, factors[i]);
+      moves |= own != factors[i];
+      bucketed = size_merge(b, bucketed, own);
+    }
+    if (moves) x = v_conform_dim(b, x, d, bucketed);
+  }
+  return x;
+}
+
 // A static size pins its partner anyway. Letting it win also sheds padding that was added on a wrong guess.
 Size size_common(Size x, Size y) { return size_is_const(y) && !size_is_const(x) ? y : x; }

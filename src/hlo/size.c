@@ -11,8 +11,8 @@ int64_t bucket_of(int64_t size) {
 static Size intern(Builder *b, SizeExpr wanted) {
   Fingerprint key = {INTERNED_SIZE, 0};
   hash_ints(&key,
-            (int64_t[]){wanted.kind, wanted.symbol, wanted.unsteady, wanted.example, wanted.lhs ? wanted.lhs->id : -1,
-                        wanted.rhs ? wanted.rhs->id : -1},
+            (int64_t[]){wanted.kind, wanted.symbol, wanted.unsteady | wanted.tentative << 1, wanted.example,
+                        wanted.lhs ? wanted.lhs->id : -1, wanted.rhs ? wanted.rhs->id : -1},
             6);
   SizeExpr *size = map_get(&b->interned, key);
   if (size) return size;
@@ -33,8 +33,8 @@ Size size_symbol(Builder *b, int symbol, int64_t example) {
   return intern(b, (SizeExpr){SIZE_SYMBOL, .symbol = symbol, .example = example});
 }
 
-Size size_tentative_symbol(Builder *b, int symbol, int64_t example) {
-  return intern(b, (SizeExpr){SIZE_SYMBOL, .symbol = symbol, .tentative = true, .example = example});
+Size size_tentative_symbol(Builder *b, int symbol, int64_t example, Size otherwise) {
+  return intern(b, (SizeExpr){SIZE_SYMBOL, .symbol = symbol, .tentative = true, example, .otherwise = otherwise});
 }
 
 int64_t size_example(Size x) { return x->example; }
@@ -128,7 +128,40 @@ Size size_settle(Builder *b, Size x) {
     Size known = b->varying_dims.items[i];
     if (known->example == x->example && size_eq(b, known, x)) return known;
   }
-  return size_const(b, size_pin(b, x));
+  return x->otherwise && size_eq(b, x, x->otherwise) ? x->otherwise : size_const(b, size_pin(b, x));
+}
+
+void builder_fix_sizes(Builder *b) { b->sizes_are_fixed = true; }
+
+bool size_is_known(const Builder *b, Size x) { return b->sizes_are_fixed || size_is_const(x); }
+
+void builder_derive_extents(Builder *b) { b->derives_extents = true; }
+
+// 0 unless x is a varying dimension with a constant added, or times one.
+static int64_t derived_extent(Builder *b, Size x) {
+  if (!b->derives_extents || !x->lhs || size_is_const(x->lhs) == size_is_const(x->rhs)) return 0;
+  Size source = size_is_const(x->rhs) ? x->lhs : x->rhs;
+  int64_t constant = (source == x->lhs ? x->rhs : x->lhs)->example;
+  if (source->example <= 1) return 0;
+  if (x->kind == SIZE_MUL) return apply(SIZE_MUL, size_extent(b, source), constant);
+  int64_t added = x->example - source->example;
+  bool is_shift = x->kind == SIZE_ADD || (x->kind == SIZE_SUB && source == x->lhs);
+  return is_shift && added >= -MOST_DERIVED_SHORTFALL ? size_extent(b, source) + MAX(added, 0) : 0;
+}
+
+static void choose_extent(Builder *b, SizeExpr *x) {
+  x->extent = derived_extent(b, x);
+  x->is_derived = x->extent > 0;
+  if (!x->is_derived) {
+    x->extent = bucket_of(x->example);
+    size_le(b, x, size_const(b, x->extent));
+  }
+  size_lt(b, size_const(b, x->is_derived || x->extent == FIRST_BUCKET ? 1 : x->extent / 2), x);
+}
+
+Size size_in_bucket(Builder *b, Size x) {
+  x = size_as_dim(b, x);
+  return x->is_derived ? size_as_dim(b, size_max(b, x, size_const(b, 0))) : x;
 }
 
 Size size_as_dim(Builder *b, Size x) {
@@ -140,9 +173,7 @@ Size size_as_dim(Builder *b, Size x) {
   } else if (x->example <= 1) {
     dim = size_const(b, size_pin(b, x));
   } else if (x->kind != SIZE_MERGED) {
-    int64_t extent = bucket_of(x->example);
-    size_le(b, x, size_const(b, extent));
-    size_lt(b, size_const(b, extent == FIRST_BUCKET ? 1 : extent / 2), x);
+    choose_extent(b, b->sizes.items[x->id]);
   }
   b->sizes.items[x->id]->as_dim = dim;
   if (dim == x) VECTOR_PUSH(b->varying_dims, dim);
@@ -152,7 +183,7 @@ Size size_as_dim(Builder *b, Size x) {
 int64_t size_extent(Builder *b, Size x) {
   x = size_as_dim(b, x);
   if (x->kind == SIZE_MERGED) return apply(SIZE_MUL, size_extent(b, x->lhs), size_extent(b, x->rhs));
-  return size_is_const(x) ? x->example : bucket_of(x->example);
+  return size_is_const(x) ? x->example : x->extent;
 }
 
 bool size_is_compact(Size x) { return x->kind != SIZE_MERGED || (size_is_const(x->rhs) && size_is_compact(x->lhs)); }

@@ -34,14 +34,20 @@ enum { FIRST_BUCKET = 128, MAX_FACTORS = 2 * MAX_RANK };
 
 // The extent of a varying dimension: a power of two, and at least FIRST_BUCKET.
 int64_t bucket_of(int64_t size);
+// From now on a dimension such as S + 1, S - 1 or 2 * S takes its extent from that of S. It then leaves its bucket when
+// S does, and so calls for no programs of its own. Results must pass through v_in_buckets.
+void builder_derive_extents(Builder *b);
+enum { MOST_DERIVED_SHORTFALL = 16 };
+// An equal dimension, whose extent is its own bucket.
+Size size_in_bucket(Builder *b, Size x);
 
 Size size_const(Builder *b, int64_t value);
 // A constant that differed when its graph was last seen, so that lengths computed from it are likely to vary.
 Size size_unsteady_const(Builder *b, int64_t value);
 Size size_symbol(Builder *b, int symbol, int64_t example);
 // A symbol that is not known to vary. Comparing it is free; any other use ties it to an equal varying dimension if
-// there is one, and otherwise pins it.
-Size size_tentative_symbol(Builder *b, int symbol, int64_t example);
+// there is one, or else to otherwise, or if that is NULL pins it.
+Size size_tentative_symbol(Builder *b, int symbol, int64_t example, Size otherwise);
 
 Size size_add(Builder *b, Size x, Size y);
 Size size_sub(Builder *b, Size x, Size y);
@@ -63,6 +69,10 @@ bool size_is(Builder *b, Size x, int64_t value);
 bool size_is_negative(Builder *b, Size x);
 // The plain integer. The program then serves this value alone.
 int64_t size_pin(Builder *b, Size x);
+
+// For a program that will serve the example alone, though its inputs may be padded: no size is a run-time input.
+void builder_fix_sizes(Builder *b);
+bool size_is_known(const Builder *b, Size x);
 
 // The example's value, unguarded: for error messages, or for a guess that a guard then confirms.
 int64_t size_example(Size x);

@@ -207,6 +207,7 @@ void bind_recordings(py::module_ &m) {
   m.attr("COND") = static_cast<int>(COMPOSITE_COND);
   m.attr("WHILE") = static_cast<int>(COMPOSITE_WHILE);
   m.attr("SCAN") = static_cast<int>(COMPOSITE_SCAN);
+  m.def("is_recording", [] { return peek_scope().recorder != nullptr; });
   m.def("set_literal", [](bool is_literal) {
     if (Recorder *recorder = peek_scope().recorder) recorder_set_literal(recorder, is_literal);
   });

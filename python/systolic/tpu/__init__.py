@@ -17,7 +17,7 @@ from torch.accelerator.memory import get_memory_info as mem_get_info
 
 from systolic import _C
 from systolic._explain import explain
-from systolic.tpu import _modes, _options, compiler
+from systolic.tpu import _modes, _options, compiler, export, optimizers
 from systolic.tpu._device import (
     current_device,
     device,
@@ -69,6 +69,7 @@ __all__ = [
     "device_of",
     "empty_cache",
     "explain",
+    "export",
     "fallback_mode",
     "get_amp_supported_dtype",
     "get_device_layout_if_materialized",
@@ -89,6 +90,7 @@ __all__ = [
     "memory_allocated",
     "memory_reserved",
     "memory_stats",
+    "optimizers",
     "precision",
     "reset_accumulated_memory_stats",
     "reset_peak_memory_stats",

@@ -1,0 +1,139 @@
+"""The function that Dynamo calls with each graph. AOTAutograd splits that into forward and backward graphs of ATen ops."""
+
+import contextvars
+import dataclasses
+import functools
+import hashlib
+import pickle
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch import config as functorch_config
+from torch._functorch._aot_autograd.schemas import SerializableAOTDispatchCompiler
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._inductor.output_code import OutputCode
+from torch.fx import GraphModule
+from torch.utils.checkpoint import CheckpointPolicy
+
+from systolic._compile import dynamo, routing, script
+from systolic._compile.settings import Settings
+from systolic._compile.stages import runner_for
+from systolic._compile.translate import stack_traces_of, translate
+
+dynamo.configure()
+
+# How a graph that comes out of PyTorch's cache learns its settings.
+_settings: contextvars.ContextVar[Settings] = contextvars.ContextVar("settings")
+
+
+def compile_graph(
+    graph: GraphModule,
+    inputs: Sequence[Any],
+    *,
+    options: Mapping[str, Any] | None = None,
+    mode: str | None = None,  # Inductor's modes choose among things that XLA does anyway.
+    name: str | None = None,
+) -> Callable[..., Any]:
+    """The backend "tpu". A graph that never touches the device runs as it is."""
+    settings = Settings.parse(options or {}, name)
+    if not routing.uses_device(graph, inputs):
+        return graph.forward
+    settings.symbols_vary = torch._dynamo.config.assume_static_by_default
+    settings.stack_traces = stack_traces_of(graph)
+    if settings.debug:
+        _show(graph, settings.debug.pre_autograd_fx_code, settings.debug.pre_autograd_fx_readable)
+
+    backend = aot_autograd(
+        fw_compiler=SerializableAOTDispatchCompiler(_Compiled, functools.partial(_compile, is_backward=False)),
+        bw_compiler=SerializableAOTDispatchCompiler(_Compiled, functools.partial(_compile, is_backward=True)),
+        partition_fn=_partition,
+        keep_inference_input_mutations=True,
+    )
+    token = _settings.set(settings)
+    try:
+        with (
+            functorch_config.patch(
+                bundled_autograd_cache=True,
+                enable_autograd_cache=functorch_config.enable_autograd_cache and settings.is_serializable,
+                force_non_lazy_backward_lowering=True,
+                # Replay gives wrong views of inputs that overlap each other; our outputs' own strides are right.
+                view_replay_for_aliased_outputs=False,
+            ),
+            torch.compiler.config.patch(cache_key_tag=f"{torch.compiler.config.cache_key_tag}:{_identity()}"),
+        ):
+            return backend(graph, inputs)
+    finally:
+        _settings.reset(token)
+
+
+@functools.cache
+def _identity() -> str:
+    """Changes with the code that writes and reads scripts, or that steers the tracer."""
+    from systolic import _C
+
+    digest = hashlib.sha256(str(Path(_C.__file__).stat().st_size).encode())
+    for path in sorted(Path(__file__).parent.glob("*.py")):
+        digest.update(path.read_bytes())
+    return f"systolic-{digest.hexdigest()}"
+
+
+def _show(graph: GraphModule, code: list[str], readable: list[str]) -> None:
+    code.append(graph.code)
+    readable.append(graph.print_readable(print_output=False))
+
+
+def _partition(joint: GraphModule, inputs: Any, **keywords: Any) -> tuple[GraphModule, GraphModule]:
+    # Checkpointing keeps random results, since a program cannot be given an earlier program's keys.
+    for node in joint.graph.nodes:
+        if "recompute" in node.meta and torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
+            for kept in (node, *(user for user in node.users if user.name.startswith("getitem"))):
+                kept.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+    return min_cut_rematerialization_partition(joint, inputs, **keywords)
+
+
+def _compile(graph: GraphModule, _inputs: Sequence[Any], is_backward: bool) -> "_Compiled":
+    settings = _settings.get()
+    if debug := settings.debug:
+        if is_backward:
+            _show(graph, debug.post_autograd_fx_backward_code, debug.post_autograd_fx_backward_readable)
+        else:
+            _show(graph, debug.post_autograd_fx_forward_code, debug.post_autograd_fx_forward_readable)
+    compiled = _Compiled(translate(graph, settings.stack_traces), is_backward)
+    compiled.bind(settings)
+    return compiled
+
+
+@dataclasses.dataclass
+class _Compiled(OutputCode):
+    """A forward or backward graph, in the form that AOTAutograd calls and caches."""
+
+    code: script.Script | bytes
+    is_backward: bool
+
+    def __post_init__(self) -> None:
+        self._boxed_call = True
+
+    def bind(self, settings: Settings) -> None:
+        if isinstance(self.code, bytes):
+            self.code = pickle.loads(self.code)
+        assert isinstance(self.code, script.Script)
+        debug = settings.debug
+        texts = debug and (debug.stablehlo_backward_text if self.is_backward else debug.stablehlo_forward_text)
+        self._run = runner_for(self.code, settings, texts)
+
+    def __call__(self, inputs: Sequence[Any]) -> Any:
+        return self._run(inputs)
+
+    def prepare_for_serialization(self) -> None:
+        if isinstance(self.code, script.Script):
+            self.code = script.dumps(self.code)
+        vars(self).pop("_run", None)
+
+    def post_compile(self, example_inputs: Sequence[Any], constants: Any, graph_kwargs: Any) -> None:
+        self.bind(_settings.get(None) or Settings())
+
+    def set_triton_bundle(self, triton_bundle: Any) -> None:
+        """There are no Triton kernels."""

@@ -1,0 +1,50 @@
+"""Adds to an error the op and the user's line that it came from."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from systolic import _source_line, tpu
+from systolic._compile.script import Script, failed_steps
+from systolic._compile.settings import Settings
+from systolic.recording import keeping_random_state
+
+
+def name_step(error: Exception, settings: Settings) -> None:
+    """For an error that a step raised. It keeps its type."""
+    steps = failed_steps(error)
+    if not steps:
+        return
+    origin = next((step.origin for step in steps if step.origin is not None), None)
+    where = "" if origin is None else f", from {_source_line.in_stack_trace(settings.stack_traces[origin])}"
+    _append(error, f"The op is {getattr(steps[0].target, 'name', lambda: steps[0].target.__name__)()}{where}")
+    steps.clear()
+
+
+def name_refused_op(error: Exception, script: Script, arguments: Sequence[Any], settings: Settings) -> None:
+    """For an error of XLA's, which knows no ops. The script runs again on copies, one op to a program, to find one."""
+    failed_steps(error).extend(_first_to_fail(script, arguments, error))
+    if failed_steps(error):
+        name_step(error, settings)
+    elif origins := [step.origin for step in script.steps if step.origin is not None]:
+        where = _source_line.in_stack_trace(settings.stack_traces[origins[0]])
+        _append(error, f"No one op is at fault. The compiled graph begins at {where}")
+
+
+def _first_to_fail(script: Script, arguments: Sequence[Any], error: Exception) -> list[Any]:
+    if isinstance(error, torch.OutOfMemoryError):
+        return []
+    try:
+        with tpu.set_eager_mode(tpu.EagerMode.DEFER_NEVER_AND_LAUNCH_BLOCKING), keeping_random_state(), torch.no_grad():
+            script(*(each.clone() if isinstance(each, torch.Tensor) else each for each in arguments))
+    except Exception as found:
+        return failed_steps(found)
+    return []
+
+
+def _append(error: Exception, text: str) -> None:
+    if len(error.args) == 1 and isinstance(error.args[0], str):
+        error.args = (f"{error.args[0].rstrip()}\n{text}",)
+    else:
+        error.add_note(text)

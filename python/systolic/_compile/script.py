@@ -1,0 +1,136 @@
+"""A graph as plain data, which is quick to run and can be pickled into PyTorch's cache."""
+
+import dataclasses
+import functools
+import io
+import pickle
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+
+from systolic import _C
+
+Registers = dict[int, Any]
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Ref:
+    """Stands, within arguments or outputs, for the value in a register."""
+
+    register: int
+
+
+@dataclasses.dataclass(slots=True)
+class Step:
+    """One call."""
+
+    target: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    result: int
+    items: dict[int, int] = dataclasses.field(default_factory=dict)
+    """The registers that take items of the result, by their index."""
+    origin: int | None = None
+    """Which of the traced graph's stack traces is this step's."""
+    is_literal: bool = True
+    """Its numbers do not depend on the graph's arguments."""
+    is_opaque: bool = False
+    """It may do more than its results show, so it must really run on each call."""
+    is_eager: bool = False
+    """It runs on each call, between recordings."""
+
+    @property
+    def reads(self) -> list[int]:
+        """The registers among its arguments."""
+        return list(registers_in((self.args, self.kwargs)))
+
+    @property
+    def writes(self) -> list[int]:
+        """The registers that it sets."""
+        return [self.result, *self.items.values()]
+
+
+@dataclasses.dataclass
+class Script:
+    """Calling it runs each step in turn, which is how PyTorch's own higher-order ops use it."""
+
+    inputs: list[int]
+    steps: list[Step]
+    outputs: Any
+    symbolic_dims: dict[int, tuple[int, ...]]
+    """For each register with a tensor whose sizes may change."""
+    takes_only_device_inputs: bool = False
+    computes_floats: bool = False
+    """Some step computes a Python float."""
+
+    def __call__(self, *arguments: Any) -> Any:
+        """The outputs, in their nesting."""
+        registers = dict(zip(self.inputs, arguments, strict=True))
+        run_steps(self.steps, registers)
+        return resolve(self.outputs, registers)
+
+
+def registers_in(value: Any) -> Iterator[int]:
+    """Those named in any nesting of lists, tuples and dicts."""
+    if type(value) is Ref:
+        yield value.register
+    elif type(value) in (list, tuple):
+        for item in value:
+            yield from registers_in(item)
+    elif type(value) is dict:
+        yield from registers_in(list(value.values()))
+
+
+def resolve(value: Any, registers: Registers) -> Any:
+    """Replaces each Ref."""
+    kind = type(value)
+    if kind is Ref:
+        return registers[value.register]
+    if kind is list or kind is tuple:
+        return kind([resolve(item, registers) for item in value])
+    if kind is dict:
+        return {key: resolve(item, registers) for key, item in value.items()}
+    return value
+
+
+def run_steps(steps: Iterable[Step], registers: Registers) -> None:
+    """An exception is told the steps that it passed through, innermost first: see `failed_steps`."""
+    is_recording = _C.is_recording()
+    for step in steps:
+        if is_recording:
+            _C.set_literal(step.is_literal)
+        try:
+            result = step.target(*resolve(step.args, registers), **resolve(step.kwargs, registers))
+        except Exception as error:
+            failed_steps(error).append(step)
+            raise
+        registers[step.result] = result
+        for index, register in step.items.items():
+            registers[register] = result[index]
+
+
+def failed_steps(error: Exception) -> list[Step]:
+    """The steps under way when the error was raised."""
+    steps: list[Step] = vars(error).setdefault("_tpu_steps", [])
+    return steps
+
+
+def _find_op(path: str) -> Any:
+    return functools.reduce(getattr, path.split("."), torch.ops)
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+            return _find_op, (str(value),)
+        if isinstance(value, torch._ops.HigherOrderOperator):
+            return _find_op, (f"{value.namespace}.{value.name()}",)
+        return NotImplemented
+
+
+def dumps(script: Script) -> bytes:
+    """For `pickle.loads`."""
+    buffer = io.BytesIO()
+    _Pickler(buffer).dump(script)
+    return buffer.getvalue()

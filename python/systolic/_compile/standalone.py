@@ -1,0 +1,53 @@
+"""Lowers an exported program to a module that stands by itself."""
+
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+
+from systolic import _C
+from systolic._compile import blame, control_flow
+from systolic._compile.settings import Settings
+from systolic._compile.translate import stack_traces_of, translate
+from systolic.recording import keeping_random_state
+
+
+def lower_exported(
+    program: ExportedProgram, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[str, dict[str, torch.Tensor], list[str]]:
+    """Returns the module's text, its weights, and the names of what it updates."""
+    # This checks the inputs against what the program was traced for.
+    flat = program._graph_module_flat_inputs(args, kwargs)
+    inputs = flat[len(flat) - len(program.graph_signature.user_inputs) :]
+    program = program.run_decompositions({})
+    settings = Settings(stack_traces=stack_traces_of(program.graph_module))
+    script = control_flow.for_device(translate(program.graph_module, settings.stack_traces, all_on_device=True))
+
+    held = {**program.state_dict, **program.constants}
+    specs = program.graph_signature.input_specs
+    weights = {str(spec.target): held[str(spec.target)] for spec in specs if spec.kind != InputKind.USER_INPUT}
+    tensors = [each for each in inputs if isinstance(each, torch.Tensor)]
+    updated = [spec for spec in program.graph_signature.output_specs if spec.kind != OutputKind.USER_OUTPUT]
+
+    def run(placeholders: list[torch.Tensor]) -> list[torch.Tensor]:
+        remaining = iter(placeholders)
+        given = [next(remaining) if isinstance(each, torch.Tensor) else each for each in inputs]
+        # The graph takes its weights first, and returns its updates first.
+        outputs = script(*remaining, *given)
+        in_order = (*outputs[len(updated) :], *outputs[: len(updated)])
+        return [control_flow.on_device(each).clone() for each in in_order if isinstance(each, torch.Tensor)]
+
+    examples = [torch.empty(each.shape, dtype=each.dtype, device="meta") for each in (*tensors, *weights.values())]
+    try:
+        with keeping_random_state(), torch.no_grad(), torch._C._DisableAutocast():
+            recorded = _C.Recorded(run, examples)
+    except Exception as error:
+        blame.name_step(error, settings)
+        raise
+    weights.update((f"constant{place}", capture) for place, capture in enumerate(recorded.captures()))
+    copies = {
+        name: weight.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+        for name, weight in weights.items()
+    }
+    return recorded.stablehlo(True), copies, [str(spec.target) for spec in updated]

@@ -1,0 +1,365 @@
+"""torch.compile: one program for each graph, with eager mode's results."""
+
+import copy
+import functools
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from systolic import testing
+from tests.support import assert_one_native_call, assert_same, compiled, counted, moved, programs_in, run_python
+
+pytestmark = pytest.mark.usefixtures("fresh_dynamo")
+
+
+def small_net():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(8, 16), nn.BatchNorm1d(16), nn.GELU(), nn.Linear(16, 4))
+
+
+@pytest.mark.parametrize(
+    "keywords", [{"backend": "tpu"}, {}, {"mode": "reduce-overhead"}, {"backend": "tpu", "mode": "max-autotune"}]
+)
+def test_a_graph_is_one_native_call(keywords, mode):
+    net, x = small_net().eval().requires_grad_(False), torch.randn(5, 8)
+    on_device = torch.compile(copy.deepcopy(net).to("tpu"), **keywords)
+    on_device(x.to("tpu"))
+    assert_same(assert_one_native_call(on_device, x.to("tpu")), net(x))
+
+
+@pytest.mark.parametrize(
+    "make_optimizer",
+    [functools.partial(torch.optim.SGD, momentum=0.9), functools.partial(torch.optim.AdamW, eps=1e-3)],
+    ids=["SGD", "AdamW"],
+)
+def test_training_with_a_compiled_optimizer_and_a_schedule(make_optimizer, mode):
+    def train(net, wrap, device):
+        optimizer = make_optimizer(net.parameters(), lr=torch.tensor(0.02))
+        schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+        forward, update, launches = wrap(net), wrap(lambda: optimizer.step()), []  # noqa: PLW0108
+        for step in range(5):
+            optimizer.zero_grad()
+            forward(
+                torch.randn(6, 8, generator=torch.Generator().manual_seed(step)).to(device)
+            ).square().mean().backward()
+            with counted() as growth:
+                update()
+            launches.append((growth["launches"], growth["programs"], growth["host_reads"]))
+            schedule.step()
+        return net.state_dict(), launches
+
+    state, launches = train(small_net().to("tpu"), torch.compile, "tpu")
+    assert_same(state, train(small_net(), lambda function: function, "cpu")[0], atol=1e-4, rtol=1e-4)
+    assert launches[-1] == (1, 0, 0)
+
+
+def test_changed_inputs_are_donated():
+    def write(cache, position, row):
+        cache.index_copy_(0, position, row)
+        return cache.sum(0)
+
+    step, cache, expected = compiled(write), torch.zeros(64, 32).to("tpu"), torch.zeros(64, 32)
+    view, snapshot = cache[3], None
+    with torch.tpu.explain() as explanation:
+        for index in range(5):
+            arguments = torch.tensor([index]), torch.randn(1, 32)
+            assert_same(step(cache, *moved(arguments)), write(expected, *arguments))
+            snapshot = (cache.clone(), expected.clone()) if index == 3 else snapshot
+    assert "jax.buffer_donor" in programs_in(explanation)[0]
+    assert_same((cache, view, snapshot[0]), (expected, expected[3], snapshot[1]))
+
+
+VIEWS = {
+    "transposed": lambda base: (base.T, base + 1),
+    "slices of one": lambda base: (base[:3], base[3:]),
+    "overlapping": lambda base: (base[1:5], base[2:]),
+    "the same twice": lambda base: (base, base),
+    "strided and expanded": lambda base: (base[::2, 1::2], base[0, :3].clone().expand(3, 3)),
+    "one on the cpu": lambda base: (base, torch.tensor(1.5)),
+}
+
+
+@pytest.mark.parametrize("views", VIEWS.values(), ids=VIEWS)
+def test_inputs_that_are_views_and_outputs_that_alias_them(views, mode):
+    def function(x, y):
+        x.mul_(2)
+        total = x + y
+        return total, x[1], x, total.T
+
+    def run(wrapped, device):
+        base = torch.arange(36.0).reshape(6, 6).to(device)
+        for _ in range(2):
+            total, row, same, transposed = wrapped(*views(base))
+        row.add_(1)
+        transposed.sub_(5)
+        return base, total, same
+
+    assert_same(run(compiled(function), "tpu"), run(function, "cpu"))
+
+
+def test_batches_sliced_from_one_tensor_share_programs():
+    data, function = torch.randn(80, 4), compiled(lambda x: x.tanh().sum(1))
+    on_device = data.to("tpu")
+    with counted() as growth:
+        for start in range(0, 80, 4):
+            assert_same(function(on_device[start : start + 4]), data[start : start + 4].tanh().sum(1))
+    assert growth["programs"] <= 2
+
+
+def test_work_on_the_cpu_within_a_graph(mode):
+    def function(x, offsets, counter):
+        counter.add_(1)
+        y = x[torch.tensor([2, 0])] * counter + (offsets * 2).to(x.device) + torch.arange(4).to(x.device)
+        return y, y.sum(0).cpu() + offsets, torch.ones(2)
+
+    on_device, counters = compiled(function), (torch.zeros(()), torch.zeros(()))
+    for _ in range(3):
+        x, offsets = torch.randn(3, 4), torch.randn(4)
+        results = on_device(x.to("tpu"), offsets, counters[0])
+        assert [result.device.type for result in results] == ["tpu", "cpu", "cpu"]
+        assert_same(results, function(x, offsets, counters[1]))
+        results[2].zero_()
+    assert counters[0] == 3
+
+
+def test_changing_python_numbers_share_a_program():
+    function, x = compiled(lambda x, scale, shift: x * scale + shift), torch.randn(4)
+    with counted() as growth:
+        for step in range(12):
+            assert_same(function(x.to("tpu"), 0.5 + step, step + 2), x * (0.5 + step) + step + 2)
+    assert growth["programs"] == 2
+
+
+def test_literals_are_constants_and_divide_exactly():
+    def function(x):
+        return x.div(49.0, rounding_mode="trunc"), x // 49.0, x % 49.0, x.fmod(49.0), (x / 49.0).long()
+
+    x = torch.arange(1.0, 500.0) * 49
+    with torch.tpu.explain() as explanation:
+        assert_same(compiled(function)(x.to("tpu")), function(x), rtol=0, atol=0)
+    assert "ui32" not in programs_in(explanation)[0]
+
+
+def test_graph_breaks_and_data_dependent_ops(mode):
+    def function(x):
+        y = x.sin()
+        if y.sum() > 0:
+            y = -y
+        return y[y > 0].cumsum(0) * x.max().item()
+
+    for fullgraph, body in [(False, function), (True, lambda x: x[x > 0].cumsum(0) * x.max().item())]:
+        on_device = compiled(body, fullgraph=fullgraph)
+        for seed in range(4):
+            x = torch.randn(16, generator=torch.Generator().manual_seed(seed))
+            assert_same(on_device(x.to("tpu")), body(x))
+
+
+def test_random_numbers_are_eager_modes(mode):
+    def function(x):
+        return F.dropout(x, 0.5), F.dropout(x, 0.5), torch.randn_like(x), torch.randint(100, (8,), device=x.device)
+
+    x, on_device = torch.ones(16, 16).to("tpu"), compiled(function)
+    torch.manual_seed(3)
+    first, second = on_device(x), assert_one_native_call(on_device, x)
+    assert not any(map(torch.equal, (first[0], *first), (first[1], *second)))
+    torch.manual_seed(3)
+    assert_same((first, second), (function(x), function(x)))
+
+
+def test_autocast_and_precision():
+    net, x = small_net().to("tpu"), torch.randn(6, 8).to("tpu")
+    with torch.autocast("tpu"):
+        actual, expected = compiled(net)(x), net(x)
+    assert actual.dtype == torch.bfloat16
+    assert_same(actual, expected)
+    assert_same(*(torch.autograd.grad(each.sum(), net[0].weight) for each in (actual, expected)), atol=0.05, rtol=0.05)
+
+    square = compiled(lambda x: x.T @ x)
+    with torch.tpu.explain() as explanation:
+        square(x)
+        with torch.tpu.precision(torch.tpu.Precision.HIGHEST):
+            square(x)
+    assert ["HIGHEST" in text for text in programs_in(explanation)] == [False, True]
+
+
+def test_checkpointing_replays_dropout_and_saves_less():
+    def block(x, weight):
+        for _ in range(4):
+            x = (x @ weight).tanh()
+        return F.dropout(x, 0.5) @ weight
+
+    def run(function):
+        torch.manual_seed(0)
+        x, weight = moved([torch.randn(32, 32, requires_grad=True) for _ in range(2)])
+        saved = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda x: x):
+            loss = function(x, weight).sum()
+        return torch.autograd.grad(loss, (x, weight)), len(saved)
+
+    grads, saved = run(compiled(lambda *inputs: checkpoint(block, *inputs, use_reentrant=False)))
+    expected, saved_without = run(compiled(block))
+    assert_same(grads, expected, atol=1e-3, rtol=1e-3)
+    assert saved < saved_without
+
+
+SCALE = [1.0]
+
+
+@torch.library.custom_op("tests::scaled", mutates_args=())
+def scaled(x: torch.Tensor) -> torch.Tensor:
+    return x * SCALE[0]
+
+
+@torch.library.custom_op("tests::negate_in_numpy", mutates_args=("x",))
+def negate_in_numpy(x: torch.Tensor) -> None:
+    x.copy_(torch.from_numpy(-x.cpu().numpy()))
+
+
+scaled.register_fake(torch.empty_like)
+scaled.register_autograd(lambda _, grad: scaled(grad))
+
+
+def test_custom_ops_run_on_each_call_within_the_one_program(mode):
+    function, x = compiled(lambda x: scaled(x.sin()).exp()), torch.randn(4, requires_grad=True)
+    on_device = moved(x)
+    for SCALE[0] in (2.0, 3.0):
+        with counted() as growth:
+            y = function(on_device)
+        assert growth["launches"] == 1
+        assert_same(
+            (y, torch.autograd.grad(y.sum(), on_device)),
+            ((x.sin() * SCALE[0]).exp(), torch.autograd.grad((x.sin() * SCALE[0]).exp().sum(), x)),
+        )
+
+    state = torch.ones(3).to("tpu")
+    assert compiled(lambda x: (negate_in_numpy(x), x + 3)[1])(state).tolist() == [2, 2, 2]
+    assert state.tolist() == [-1, -1, -1]
+
+
+def test_an_op_that_falls_back_runs_between_programs():
+    x = torch.randn(3, 3)
+    library = torch.library.Library("tests", "FRAGMENT")
+    library.define("cpu_only(Tensor x) -> Tensor")
+    library.impl("cpu_only", torch.neg, "CPU")
+    library.impl("cpu_only", torch.empty_like, "Meta")
+    function = compiled(lambda x: torch.ops.tests.cpu_only(x + 1) * 2)
+    with pytest.raises(NotImplementedError, match=r"tests::cpu_only[\s\S]*test_compile.py"):
+        function(x.to("tpu"))
+    with torch.tpu.fallback_mode(torch.tpu.FallbackMode.ALLOW_FALLBACK):
+        assert_same(function(x.to("tpu")), -(x + 1) * 2)
+
+
+def test_layouts_that_the_tracer_did_not_foresee():
+    def function(x, weight):
+        y = F.conv2d(x, weight)
+        return y.view(2, -1), y.as_strided((4, 3), (5, 2), 1) + 0
+
+    x, weight = torch.randn(2, 3, 6, 6), torch.randn(4, 3, 3, 3)
+    channels_last = x.to("tpu", memory_format=torch.channels_last)
+    assert_same(compiled(function)(channels_last, weight.to("tpu")), function(x, weight), atol=1e-4, rtol=1e-4)
+
+
+def test_recurrent_layers_compile_whole():
+    lstm, x = nn.LSTM(4, 5), torch.randn(3, 2, 4)
+    on_device = torch.compile(copy.deepcopy(lstm).to("tpu"), fullgraph=True)
+    assert_same(on_device(x.to("tpu")), lstm(x))
+
+
+def test_graphs_without_the_device_go_where_they_went(monkeypatch):
+    from torch._inductor import compile_fx
+
+    seen = []
+    monkeypatch.setattr(compile_fx, "compile_fx", lambda graph, *_, **__: seen.append(graph) or graph)
+    function = torch.compile(lambda x: x + 1)
+    assert function(torch.ones(1).to("tpu")).tolist() == [2]
+    assert not seen
+    assert function(torch.ones(1)).tolist() == [2]
+    assert len(seen) == 1
+    assert compiled(lambda x: x * 2)(torch.ones(1)).device.type == "cpu"
+    assert torch.compile(lambda: torch.ones(2, device="tpu") * 3)().tolist() == [3, 3]
+
+
+def test_a_bad_index_is_raised_at_the_read(mode):
+    lookup, table = compiled(lambda table, index: F.embedding(index, table) * 2), torch.ones(4, 2).to("tpu")
+    with pytest.raises(IndexError, match="embedding"):
+        lookup(table, torch.tensor([4]).to("tpu")).cpu()
+    assert lookup(table, torch.tensor([3]).to("tpu")).tolist() == [[2, 2]]
+
+
+def line_of(function, offset):
+    return f"test_compile.py:{function.__code__.co_firstlineno + offset}"
+
+
+def test_a_failure_in_lowering_names_the_op_and_the_line():
+    def function(x):
+        y = x + 1
+        return y.to(torch.complex32)
+
+    with pytest.raises(NotImplementedError, match=rf"aten::_to_copy, from .*{line_of(function, 2)}"):
+        compiled(function)(torch.ones(2).to("tpu"))
+
+
+def test_a_failure_in_xla_names_the_op_and_the_line_and_loses_nothing():
+    def function(x):
+        y = x[1:]
+        y.mul_(2)
+
+    x, on_device = torch.ones(3).to("tpu"), compiled(function)
+    with (
+        pytest.raises(RuntimeError, match=rf"no_such_option[\s\S]*aten::mul.Tensor, from .*{line_of(function, 2)}"),
+        torch.tpu.compiler.custom_compiler_options({"xla_no_such_option": "1"}),
+    ):
+        on_device(x)
+    on_device(x)
+    assert x.tolist() == [1, 2, 2]
+
+
+@pytest.mark.parametrize("backend", [{"backend": "tpu"}, {}])
+def test_options(backend):
+    x, reports = torch.ones(3, requires_grad=True), []
+    options = {"debug_callback": reports.append, "name": 'my "net"\n', "bucket_size": 64, "num_dynamic_buckets": 2}
+    torch.compile(lambda x: x.sin(), options=options, **backend)(moved(x)).sum().backward()
+    (report,) = reports
+    assert "sin" in report.pre_autograd_fx_code[0]
+    assert "aten.cos" in report.post_autograd_fx_backward_code[0]
+    assert report.stablehlo_forward_text[0].startswith(r'module @"my \22net\22\0A"')
+    assert "stablehlo.cosine" in report.stablehlo_backward_text[0]
+    for bad in [{"num_dynamic_buckets": 9}, {"bucket_size": 0}]:
+        with pytest.raises(RuntimeError, match=f"ValueError: {next(iter(bad))} must be"):
+            torch.compile(lambda x: x.cos(), options=bad, **backend)(moved(x))
+
+
+def test_async_compile_runs_nothing_at_first():
+    x, function = torch.ones(3).to("tpu"), compiled(lambda x: x.add_(1), options={"async_compile": True})
+    with pytest.raises(torch.tpu.compiler.AsyncCompilationSubmitted) as submitted:
+        function(x)
+    submitted.value.resolve()
+    assert x.tolist() == [1, 1, 1]
+    with counted() as growth:
+        function(x)
+    assert (x.tolist(), growth["programs"]) == ([2, 2, 2], 0)
+
+
+def test_a_static_graph_takes_padded_inputs():
+    x = torch.randn(5, 3)
+    assert_same(compiled(lambda x: x.softmax(0).mean(0))(testing.upload_padded(x)), x.softmax(0).mean(0))
+
+
+def test_a_second_process_compiles_nothing_and_skips_autograd_tracing(tmp_path):
+    script = """
+        import torch
+        torch.manual_seed(0)
+        net = torch.compile(torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Dropout(), torch.nn.LayerNorm(4)).to("tpu"))
+        for length in (3, 5, 9):
+            loss = net(torch.randn(length, 4).to("tpu")).sin().sum()
+            loss.backward()
+        cache = torch._dynamo.utils.counters["aot_autograd"]
+        print(loss.item(), torch.tpu.stats()["compiles"], cache["autograd_cache_hit"], cache["autograd_cache_miss"])
+    """
+    env = {"TORCH_TPU_CACHE_DIR": tmp_path / "xla", "TORCHINDUCTOR_CACHE_DIR": tmp_path / "torch"}
+    first, second = (run_python(script, env).stdout.split() for _ in range(2))
+    assert int(first[1]) > 0
+    assert (first[2:], second) == (["0", "2"], [first[0], "0", "2", "0"])
