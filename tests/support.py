@@ -67,7 +67,7 @@ def assert_one_native_call(function, *arguments):
     """Returns the result."""
     with counted() as growth:
         result = function(*arguments)
-    assert (growth["launches"], growth["ops"], growth["programs"], growth["host_reads"]) == (1, 0, 0, 0)
+    assert (growth["launches"], growth["ops"], growth["programs"], growth["host_reads"]) == (1, 0, 0, 0), growth
     return result
 
 

@@ -289,6 +289,17 @@ def test_a_bad_index_is_raised_at_the_read(mode):
     assert lookup(table, torch.tensor([3]).to("tpu")).tolist() == [[2, 2]]
 
 
+def test_an_assertion_on_a_tensor_is_checked_on_the_device():
+    def function(x):
+        torch._assert_async((x > 0).all(), "must be positive")
+        return x.log()
+
+    on_device = compiled(function)
+    with pytest.raises(RuntimeError, match="must be positive"):
+        on_device(torch.zeros(2).to("tpu")).cpu()
+    assert assert_one_native_call(on_device, torch.ones(2).to("tpu")).tolist() == [0, 0]
+
+
 def line_of(function, offset):
     return f"test_compile.py:{function.__code__.co_firstlineno + offset}"
 
@@ -352,7 +363,8 @@ def test_a_second_process_compiles_nothing_and_skips_autograd_tracing(tmp_path):
     script = """
         import torch
         torch.manual_seed(0)
-        net = torch.compile(torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Dropout(), torch.nn.LayerNorm(4)).to("tpu"))
+        net = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Dropout(), torch.nn.LayerNorm(4))
+        net = torch.compile(net.to("tpu"))
         for length in (3, 5, 9):
             loss = net(torch.randn(length, 4).to("tpu")).sin().sum()
             loss.backward()

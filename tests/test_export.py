@@ -55,9 +55,9 @@ def test_an_exported_program_runs_on_the_device(traced_on, tmp_path):
     torch.export.save(program, tmp_path / "model.pt2")
     module = move_to_device_pass(torch.export.load(tmp_path / "model.pt2"), "tpu:0").module()
     x, on_device = torch.randn(5, 4), compiled(module)
-    on_device(x.to("tpu"))
     expected = model.cpu()(x)
-    assert_same([module(x.to("tpu")), assert_one_native_call(on_device, x.to("tpu"))], [expected] * 2)
+    assert_same([module(x.to("tpu")), on_device(x.to("tpu"))], [expected] * 2)
+    assert_one_native_call(on_device, x.to("tpu"))
 
 
 @pytest.mark.parametrize("device", ["cpu", "tpu"])

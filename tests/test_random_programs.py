@@ -51,7 +51,37 @@ def strided_view(rng, x, _):
     return x.as_strided(sizes, strides, rng.randint(0, 5))
 
 
+def complex_view(rng, x, _):
+    """The imaginary part of a conjugate, which has the negative bit set."""
+    pairs = torch.view_as_complex(x.unflatten(-1, (-1, 2))).conj()
+    return rng.choice([pairs.imag, pairs.real])
+
+
+def set_view(rng, x, _):
+    offset = rng.randint(0, 3)
+    count = x.untyped_storage().nbytes() // x.element_size() - offset
+    return x.new_empty(0).set_(
+        x.untyped_storage(), offset, (count // 4, 2), rng.choice([(2, 1), (1, count // 4), (4, 2)])
+    )
+
+
+def resized(rng, x, _):
+    """Shrinks or grows a copy. What it grows by is written, since the CPU leaves that undefined."""
+    result = x.clone(memory_format=torch.contiguous_format).resize_(2, 1 + fraction(rng, x.numel()))
+    result.view(-1)[x.numel() :] = 1
+    return result
+
+
+def in_channels_last(rng, x, _):
+    return x.reshape(1, x.size(0), -1, 1).repeat(2, 1, 1, 2).contiguous(memory_format=torch.channels_last)
+
+
 VIEWS = [
+    complex_view,
+    set_view,
+    resized,
+    in_channels_last,
+    lambda rng, x, _: x._neg_view(),
     slice_view,
     slice_view,
     select_view,
@@ -92,6 +122,7 @@ WRITES = [
     lambda rng, x, _: x.copy_(torch.arange(x.numel()).view(x.shape) % 5),
     lambda rng, x, _: torch.neg(x.clone(), out=x),
     lambda rng, x, _: x.view(torch.int32).bitwise_xor_(-(2**31)),
+    lambda rng, x, _: torch.view_as_complex(x.unflatten(-1, (-1, 2))).conj().mul_(1j),
 ]
 
 

@@ -10,7 +10,11 @@ from typing import NamedTuple
 import torch
 
 _BACKEND_DIRECTORIES = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parent}/")
-_LIBRARY_DIRECTORIES = (*(f"{sysconfig.get_path(name)}/" for name in ("stdlib", "purelib", "platlib")), "<frozen ")
+_LIBRARY_DIRECTORIES = (
+    *(f"{sysconfig.get_path(name)}/" for name in ("stdlib", "purelib", "platlib")),
+    "<frozen ",
+    "<eval_with_key>",
+)
 
 
 class SourceLine(NamedTuple):

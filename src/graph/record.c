@@ -180,11 +180,16 @@ Error *record_settle(const Scope *scope, const Tensor *tensor) {
   return adopt_type(scope, tensor);
 }
 
+static bool is_recorded_check(const Scope *scope, const Call *call) {
+  return scope->recorder && (call->op->flags & ASSERTS);
+}
+
 static Error *call_op(const Scope *scope, const Call *call, Results *results) {
   Plan *plan;
   Node *node;
   for (int i = 0; i < call->tensor_count; i++) TRY(adopt_type(scope, &call->tensors[i]));
   TRY(record(scope, call, &plan, &node));
+  if (is_recorded_check(scope, call)) recorder_keep(scope->recorder, node->results[0]);
   for (int i = 0; i < plan->returned_count; i++) {
     const PlanResult *planned = &plan->results[i];
     Result result = {.is_integer = planned->is_integer, .integer = planned->integer};
@@ -216,7 +221,7 @@ static Error *measure(const Scope *scope, const Call *call, int64_t *out) {
 }
 
 Error *graph_call(const Scope *scope, const Call *call, Results *results) {
-  if (call->op->measure && !call->is_measuring && !call->measured) {
+  if (call->op->measure && !call->is_measuring && !call->measured && !is_recorded_check(scope, call)) {
     int64_t count;
     TRY(measure(scope, call, &count));
     Call measured = *call;

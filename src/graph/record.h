@@ -9,4 +9,6 @@ MUST_USE Error *record_read(const Scope *scope, const Tensor *tensor, Value **ou
 MUST_USE Error *record_write(const Scope *scope, const Tensor *tensor, Value *value);
 // Gives the tensor's storage the geometry that an op would find it in.
 MUST_USE Error *record_settle(const Scope *scope, const Tensor *tensor);
+// Has the recording compute the value, though nothing uses it.
+void recorder_keep(Recorder *recorder, Value *value);
 MUST_USE Error *check_visible(const Scope *scope, const Value *value);

@@ -10,7 +10,7 @@ struct Recorder {
   int64_t id;
   Recorder *parent;
   bool takes_literals;
-  ValueVector placeholders;
+  ValueVector placeholders, kept;
   VECTOR(Geometry *) geometries;
 };
 
@@ -23,6 +23,8 @@ bool recorder_sees(const Recorder *recorder, int64_t id) {
 
 bool recorder_takes_literals(const Recorder *recorder) { return recorder->takes_literals; }
 
+void recorder_keep(Recorder *recorder, Value *value) { VECTOR_PUSH(recorder->kept, value_retain(value)); }
+
 void recorder_set_literal(Recorder *recorder, bool is_literal) { recorder->takes_literals = is_literal; }
 
 Recorder *recorder_create(Recorder *parent) {
@@ -34,6 +36,7 @@ void recorder_destroy(Recorder *recorder) {
   if (graph_is_forked()) return;
   graph_lock();
   values_release(&recorder->placeholders);
+  values_release(&recorder->kept);
   for (int i = 0; i < recorder->geometries.count; i++) geometry_release(recorder->geometries.items[i]);
   graph_leave();
   VECTOR_FREE(recorder->geometries);
@@ -160,7 +163,10 @@ Error *recorder_finish(const Scope *scope, Storage *const *placeholders, int res
   ValueVector outputs = {0};
   Error *error = read_outputs(scope, placeholders, result_count, results, recording, &outputs);
   if (!error) {
+    const ValueVector *kept = &scope->recorder->kept;
+    for (int i = 0; i < kept->count; i++) VECTOR_PUSH(outputs, value_retain(kept->items[i]));
     fill_block(scope->recorder, &outputs, name, recording);
+    recording->block.outputs.count -= kept->count;
     mark_used(recording, recording->block.operands.count, recording->block.operands.items);
     mark_used(recording, recording->block.outputs.count, recording->block.outputs.items);
   }

@@ -145,6 +145,8 @@ Size arg_size_item(Args *args, int index, int item) {
   return varies ? args->with.slots[ints->first_slot + item] : size_const(args->b, ints->ints[item]);
 }
 
+bool args_are_measured(const Args *args) { return args->plan->measured != NULL; }
+
 Size arg_measured(Args *args) { return only_size(args, read_int_sizes(args, args->plan->measured)); }
 
 Ints arg_ints(Args *args, int index) {

@@ -77,7 +77,8 @@ Shape arg_sizes(Args *args, int index);
 // An item of a list of any length, such as one length for each sample. Items that happen to be equal are not tied
 // together, as sizes are. The list must not be read in any other way.
 Size arg_size_item(Args *args, int index, int item);
-// What the row's measure gave.
+// What the row's measure gave. Only an op that ASSERTS may lack that.
+bool args_are_measured(const Args *args);
 Size arg_measured(Args *args);
 // The key of a RANDOM op, new on each call.
 Val arg_random_key(Args *args);

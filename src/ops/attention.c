@@ -33,14 +33,19 @@ static Val split_heads(Builder *b, const Attention *a, Val x) { return v_split(b
 
 static Val join_heads(Builder *b, Val x) { return v_merge(b, x, HEAD, HEAD + 1); }
 
-// The query, key, value and bias are consecutive arguments, and so are the dropout probability and is_causal.
-static Attention read_attention(Builder *b, Args *args, int query, int dropout, int scale) {
-  Attention a = {arg_tensor(args, query),
-                 arg_tensor(args, query + 1),
-                 arg_tensor(args, query + 2),
-                 arg_optional(args, query + 3),
-                 .is_causal = arg_bool(args, dropout + 1),
-                 .dropout = dropout};
+// Where an op has its arguments. The key and the value follow the query, and is_causal the dropout probability.
+typedef struct {
+  int query, bias, dropout, scale;
+  int seed;  // of a backward op
+} Places;
+
+static Attention read_attention(Builder *b, Args *args, Places at) {
+  Attention a = {arg_tensor(args, at.query),
+                 arg_tensor(args, at.query + 1),
+                 arg_tensor(args, at.query + 2),
+                 arg_optional(args, at.bias),
+                 .is_causal = arg_bool(args, at.dropout + 1),
+                 .dropout = at.dropout};
   if (val_rank(a.query) != 4 || val_rank(a.key) != 4 || val_rank(a.value) != 4)
     builder_fail(b, ERR_RUNTIME, "query, key and value must each have 4 dimensions");
   if (a.is_causal && a.bias) builder_fail(b, ERR_RUNTIME, "Explicit attn_mask should not be set when is_causal=True");
@@ -49,8 +54,8 @@ static Attention read_attention(Builder *b, Args *args, int query, int dropout, 
   Size key_heads = val_size(b, a.key, HEAD);
   a.heads = SHAPE(key_heads, size_div(b, val_size(b, a.query, HEAD), key_heads));
   DType compute = dtype_compute(val_dtype(a.query));
-  a.scale = arg_given(args, scale) ? arg_as(args, scale, compute)
-                                   : v_rsqrt(b, v_size(b, val_size(b, a.query, FEATURE), compute));
+  a.scale = arg_given(args, at.scale) ? arg_as(args, at.scale, compute)
+                                      : v_rsqrt(b, v_size(b, val_size(b, a.query, FEATURE), compute));
   return a;
 }
 
@@ -76,12 +81,8 @@ static Val with_heads_inside(Args *args, Val x) {
   return result_in_order(args, x, (int64_t[]){BATCH, QUERY, HEAD, FEATURE});
 }
 
-// _scaled_dot_product_fused_attention_overrideable(Tensor query, Tensor key, Tensor value, Tensor? attn_bias,
-//     float dropout_p, bool is_causal, bool return_debug_mask, *, float? scale) -> (Tensor output, Tensor logsumexp,
-//     Tensor cum_seq_q, Tensor cum_seq_k, SymInt max_q, SymInt max_k, Tensor philox_seed, Tensor philox_offset,
-//     Tensor debug_attn_mask)
-static Val lower_attention(Builder *b, Args *args) {
-  Attention a = read_attention(b, args, 0, 4, 7);
+static Val attend(Builder *b, Args *args, Places at) {
+  Attention a = read_attention(b, args, at);
   REQUIRE(b, arg_within(args, a.dropout, 0, 1), "dropout probability has to be between 0 and 1, but got %g",
           arg_example(args, a.dropout));
   DType dtype = val_dtype(a.query);
@@ -104,16 +105,13 @@ static Val lower_attention(Builder *b, Args *args) {
                            v_like(b, seed, 0), NULL));
 }
 
-// _scaled_dot_product_fused_attention_overrideable_backward(Tensor grad_out, Tensor query, Tensor key, Tensor value,
-//     Tensor attn_bias, bool[4] grad_input_mask, Tensor out, Tensor logsumexp, Tensor cum_seq_q, Tensor cum_seq_k,
-//     SymInt max_q, SymInt max_k, float dropout_p, bool is_causal, Tensor philox_seed, Tensor philox_offset, *,
-//     float? scale) -> (Tensor grad_query, Tensor grad_key, Tensor grad_value, Tensor grad_attn_bias)
-static Val lower_attention_backward(Builder *b, Args *args) {
+// The gradients of the query, the key, the value and the bias.
+static Val attend_backward(Builder *b, Args *args, Places at, bool wants_bias) {
   if (!arg_given(args, 0)) return val_tuple(b, VALS(NULL, NULL, NULL, NULL));
-  Attention a = read_attention(b, args, 1, 12, 16);
+  Attention a = read_attention(b, args, at);
   DType dtype = val_dtype(a.query);
   Val grad = arg_as(args, 0, dtype), grouped_grad = split_heads(b, &a, grad);
-  Val key = arg_equals(args, a.dropout, 0) ? NULL : v_bitcast(b, arg_tensor(args, 14), DTYPE_U64);
+  Val key = arg_equals(args, a.dropout, 0) ? NULL : v_bitcast(b, arg_tensor(args, at.seed), DTYPE_U64);
 
   // The saved logsumexp would spare these two reductions, but under a mask of -1e38 it has lost the sum to rounding.
   Val weights = softmax_or_zeros(b, scores_of(b, &a), 3);
@@ -127,16 +125,42 @@ static Val lower_attention_backward(Builder *b, Args *args) {
   Val grad_query = join_heads(b, v_einsum(b, "bhgqk,bhkd->bhgqd", scaled, a.key));
   Val grad_key = v_einsum(b, "bhgqk,bhgqd->bhkd", scaled, split_heads(b, &a, a.query));
 
-  Ints wanted = arg_ints(args, 5);
   Val grad_bias = NULL;
-  if (a.bias && wanted.count == 4 && wanted.items[3])
-    grad_bias = v_cast(b, v_sum_to(b, grad_scores, val_shape(a.bias)), val_dtype(a.bias));
+  if (a.bias && wants_bias) grad_bias = v_cast(b, v_sum_to(b, grad_scores, val_shape(a.bias)), val_dtype(a.bias));
   return val_tuple(
       b, VALS(result_like(args, v_cast(b, grad_query, dtype), 1), result_like(args, v_cast(b, grad_key, dtype), 2),
               result_like(args, v_cast(b, grad_value, dtype), 3), grad_bias));
 }
 
+// _scaled_dot_product_fused_attention_overrideable(Tensor query, Tensor key, Tensor value, Tensor? attn_bias,
+//     float dropout_p, bool is_causal, bool return_debug_mask, *, float? scale) -> (Tensor output, Tensor logsumexp,
+//     Tensor cum_seq_q, Tensor cum_seq_k, SymInt max_q, SymInt max_k, Tensor philox_seed, Tensor philox_offset,
+//     Tensor debug_attn_mask)
+static Val lower_attention(Builder *b, Args *args) { return attend(b, args, (Places){0, 3, 4, 7}); }
+
+// _scaled_dot_product_fused_attention_overrideable_backward(Tensor grad_out, Tensor query, Tensor key, Tensor value,
+//     Tensor attn_bias, bool[4] grad_input_mask, Tensor out, Tensor logsumexp, Tensor cum_seq_q, Tensor cum_seq_k,
+//     SymInt max_q, SymInt max_k, float dropout_p, bool is_causal, Tensor philox_seed, Tensor philox_offset, *,
+//     float? scale) -> (Tensor grad_query, Tensor grad_key, Tensor grad_value, Tensor grad_attn_bias)
+static Val lower_attention_backward(Builder *b, Args *args) {
+  return attend_backward(b, args, (Places){1, 4, 12, 16, 14}, arg_wants(args, 5, 3));
+}
+
+// _scaled_dot_product_cudnn_attention(Tensor query, Tensor key, Tensor value, Tensor? attn_bias,
+//     bool compute_log_sumexp, float dropout_p, bool is_causal, bool return_debug_mask, *, float? scale)
+// It has the same results. Programs that were traced on CUDA call it.
+static Val lower_cudnn_attention(Builder *b, Args *args) { return attend(b, args, (Places){0, 3, 5, 8}); }
+
+// _scaled_dot_product_cudnn_attention_backward(Tensor grad_out, Tensor query, Tensor key, Tensor value, Tensor out,
+//     Tensor logsumexp, Tensor philox_seed, Tensor philox_offset, Tensor attn_bias, Tensor cum_seq_q, Tensor cum_seq_k,
+//     SymInt max_q, SymInt max_k, float dropout_p, bool is_causal, *, float? scale) -> (Tensor, Tensor, Tensor)
+static Val lower_cudnn_attention_backward(Builder *b, Args *args) {
+  return val_tuple(b, (Vals){3, val_items(b, attend_backward(b, args, (Places){1, 8, 13, 15, 6}, false)).items});
+}
+
 const OpDef attention_ops[] = {
+    {"_scaled_dot_product_cudnn_attention", lower_cudnn_attention, FLOATS, RANDOM},
+    {"_scaled_dot_product_cudnn_attention_backward", lower_cudnn_attention_backward, FLOATS},
     {"_scaled_dot_product_fused_attention_overrideable", lower_attention, FLOATS, RANDOM},
     {"_scaled_dot_product_fused_attention_overrideable_backward", lower_attention_backward, FLOATS},
     {0},

@@ -80,12 +80,17 @@ static Val measure_truth(Builder *b, Args *args) {
 }
 
 // _assert_async.msg(Tensor self, str assert_msg) -> ()
-// It waits, as on the CPU: a check on the device runs only if something needs the op's result, and this one has none.
+// Eagerly it waits, as on the CPU: a check on the device runs only if something needs the op's result.
 static Val lower_assert(Builder *b, Args *args) {
   const char *message = arg_string(args, 1);
-  REQUIRE(b, !size_is(b, arg_measured(args), 0), "%s",
-          message && *message ? message : "Expected Tensor with single nonzero value, but got zero");
-  return val_tuple(b, NO_VALS);
+  if (!message || !*message) message = "Expected Tensor with single nonzero value, but got zero";
+  if (args_are_measured(args)) {
+    REQUIRE(b, !size_is(b, arg_measured(args), 0), "%s", message);
+    return val_tuple(b, NO_VALS);
+  }
+  Val holds = v_cast(b, measure_truth(b, args), DTYPE_BOOL);
+  v_check(b, holds, ERR_RUNTIME, message);
+  return holds;
 }
 
 const OpDef compare_ops[] = {
@@ -110,6 +115,6 @@ const OpDef compare_ops[] = {
     {"isposinf", .unary = is_positive_infinity},
     {"isneginf", .unary = is_negative_infinity},
     {"equal", lower_equal},
-    {"_assert_async.default|msg", lower_assert, .measure = measure_truth},
+    {"_assert_async.default|msg", lower_assert, .flags = ASSERTS, .measure = measure_truth},
     {0},
 };

@@ -1,6 +1,7 @@
 // matmul.c: products of matrices and vectors.
 #include <math.h>
 
+#include "base/memory.h"
 #include "ops/args.h"
 
 // In the compute dtype. The operands are the argument at the index and the next.
@@ -155,6 +156,37 @@ static Val lower_int_mm(Builder *b, Args *args) {
   return v_matmul(b, v_cast(b, x, DTYPE_I32), v_cast(b, y, DTYPE_I32));
 }
 
+// _weight_int8pack_mm(Tensor self, Tensor mat2, Tensor scales) -> Tensor
+static Val lower_int8_weight_mm(Builder *b, Args *args) {
+  Val x = arg_tensor(args, 0), weight = arg_tensor(args, 1), scales = arg_tensor(args, 2);
+  REQUIRE(b, val_dtype(weight) == DTYPE_I8, "expect B to be int8 tensor, but got %s", dtype_name(val_dtype(weight)));
+  REQUIRE(b,
+          val_rank(x) == 2 && val_rank(weight) == 2 && size_eq(b, val_size(b, x, 1), val_size(b, weight, 1)) &&
+              shape_eq(b, val_shape(scales), SHAPE(val_size(b, weight, 0))),
+          "expected shapes [M, K], [N, K] and [N], but got %s, %s and %s", shape_text(b, val_shape(x)),
+          shape_text(b, val_shape(weight)), shape_text(b, val_shape(scales)));
+  Val products = v_einsum(b, "mk,nk->mn", x, v_cast(b, weight, val_dtype(x)));
+  return v_cast(b, v_mul(b, products, v_widen(b, scales)), val_dtype(x));
+}
+
+// linear_backward(Tensor self, Tensor grad_output, Tensor weight, bool[3] output_mask) -> (Tensor, Tensor, Tensor)
+static Val lower_linear_backward(Builder *b, Args *args) {
+  Val x = arg_tensor(args, 0), grad = arg_tensor(args, 1), weight = arg_tensor(args, 2);
+  int last = val_rank(x) - 1;
+  REQUIRE(b,
+          last >= 0 && val_rank(weight) == 2 && size_eq(b, val_size(b, x, last), val_size(b, weight, 1)) &&
+              shape_eq(b, val_shape(grad), shape_with(val_shape(x), last, val_size(b, weight, 0))),
+          "a gradient of shape %s does not fit an input of shape %s and a weight of shape %s",
+          shape_text(b, val_shape(grad)), shape_text(b, val_shape(x)), shape_text(b, val_shape(weight)));
+  check_same_dtype(b, x, weight);
+  check_same_dtype(b, x, grad);
+  Val rows = v_merge(b, v_unsqueeze(b, x, 0), 0, last), grad_rows = v_merge(b, v_unsqueeze(b, grad, 0), 0, last);
+  Val grads[] = {v_reshape(b, v_matmul(b, grad_rows, weight), val_shape(x)), v_einsum(b, "ro,ri->oi", grad_rows, rows),
+                 v_sum(b, v_widen(b, grad_rows), DIM_BIT(0))};
+  for (int i = 0; i < COUNT_OF(grads); i++) grads[i] = arg_wants(args, 3, i) ? v_cast(b, grads[i], val_dtype(x)) : NULL;
+  return val_tuple(b, (Vals){COUNT_OF(grads), grads});
+}
+
 // Element i of the result is element (i + shift) % 3 of x.
 static Val cycle(Builder *b, Val x, int dim, int shift) {
   return v_concat(b, VALS(v_narrow(b, x, dim, shift, 3 - shift), v_narrow(b, x, dim, 0, shift)), dim);
@@ -187,12 +219,14 @@ const OpDef matmul_ops[] = {
     {"_addmm_activation", lower_addmm_activation, REALS},
     {"baddbmm", lower_baddbmm, NUMBERS},
     {"baddbmm.dtype", lower_baddbmm_dtype, NUMBERS},
-    {"addbmm", lower_addbmm, NUMBERS},
+    {"addbmm", lower_addbmm, NUMBERS, RESIZES_SELF},
     {"addmv", lower_addmv, NUMBERS},
     {"addr", lower_addr, NUMBERS | BOOLS, CASTS_OUT},
     {"dot", lower_dot, NUMBERS},
     {"vdot", lower_vdot, NUMBERS},
     {"_int_mm", lower_int_mm},
+    {"_weight_int8pack_mm", lower_int8_weight_mm, FLOATS},
+    {"linear_backward", lower_linear_backward, FLOATS},
     {"linalg_cross", lower_linalg_cross, NUMBERS, DISJOINT},
     {0},
 };

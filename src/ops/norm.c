@@ -72,6 +72,7 @@ static Val lower_renorm(Builder *b, Args *args) {
 const OpDef norm_ops[] = {
     {"linalg_vector_norm", lower_vector_norm},
     {"norm.ScalarOpt_dim|ScalarOpt_dim_dtype", lower_vector_norm},
+    {"native_norm.default|ScalarOpt_dim_dtype", lower_vector_norm},
     {"_foreach_norm.Scalar", lower_foreach_norm},
     {"renorm", lower_renorm},
     {0},

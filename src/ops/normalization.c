@@ -41,12 +41,11 @@ static Val lower_layer_norm(Builder *b, Args *args) {
   DimSet dims = normalized_dims(b, args, 1, x);
   Val weight = affine_parameter(b, args, 2, input, dims), bias = affine_parameter(b, args, 3, input, dims);
 
-  Val mean = v_mean_keepdim(b, x, dims), centred = v_sub(b, x, mean);
-  Val rstd = v_rsqrt(b, v_add(b, v_mean_keepdim(b, v_square(b, centred), dims), arg_as(args, 4, val_dtype(x))));
-  Val y = v_mul(b, centred, rstd);
+  Standardized standard = standardize(b, x, dims, arg_as(args, 4, val_dtype(x)));
+  Val y = standard.normalized;
   if (weight) y = v_mul(b, y, weight);
   if (bias) y = v_add(b, y, bias);
-  return val_tuple(b, VALS(v_cast(b, y, val_dtype(input)), mean, rstd));
+  return val_tuple(b, VALS(v_cast(b, y, val_dtype(input)), standard.mean, standard.rstd));
 }
 
 // native_layer_norm_backward(Tensor grad_out, Tensor input, SymInt[] normalized_shape, Tensor mean, Tensor rstd,

@@ -132,7 +132,26 @@ static Val lower_channel_shuffle(Builder *b, Args *args) {
   return result_in_format_of(args, v_merge(b, x, 1, 2), 0);
 }
 
+// narrow_copy(Tensor self, int dim, SymInt start, SymInt length) -> Tensor
+static Val lower_narrow_copy(Builder *b, Args *args) {
+  Val x = arg_tensor(args, 0);
+  int64_t given = arg_int(args, 1);
+  REQUIRE(b, val_rank(x) > 0, "narrow() cannot be applied to a 0-dim tensor.");
+  REQUIRE(b, given < val_rank(x), "Expected dim < %d, but got %lld", val_rank(x), (long long)given);
+  int dim = wrap_dim(b, given, val_rank(x));
+  Size size = val_size(b, x, dim), start = arg_size(args, 2), length = arg_size(args, 3);
+  if (size_is_negative(b, start)) start = size_add(b, start, size);
+  REQUIRE_OR(ERR_INDEX, b, !size_is_negative(b, start) && size_le(b, start, size),
+             "start out of range (expected to be in range of [%lld, %lld])", -(long long)size_example(size),
+             (long long)size_example(size));
+  REQUIRE(b, !size_is_negative(b, length) && size_le(b, size_add(b, start, length), size),
+          "start (%lld) + length (%lld) exceeds dimension size (%lld).", (long long)size_example(start),
+          (long long)size_example(length), (long long)size_example(size));
+  return v_slice(b, x, dim, start, length);
+}
+
 const OpDef rearrange_ops[] = {
+    {"narrow_copy", lower_narrow_copy},
     {"tril", lower_tril},
     {"triu", lower_triu},
     {"flip", lower_flip},

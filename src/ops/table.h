@@ -28,6 +28,10 @@ typedef enum {
   SCALARS_ARE_SIZES = 1 << 7,
   // PyTorch refuses to write the result over any other argument.
   DISJOINT = 1 << 8,
+  // The in-place form resizes its tensor to fit the result, as out= does.
+  RESIZES_SELF = 1 << 9,
+  // The op only checks its argument. A recorder, which cannot measure, keeps it as a check on the device instead.
+  ASSERTS = 1 << 10,
 } OpFlag;
 
 typedef struct {

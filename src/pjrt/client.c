@@ -20,11 +20,16 @@ static char *copy_sized(const char *string, size_t length) {
   return text_take(&copy);
 }
 
-static Error *create_client(Client *client) {
+static Error *create_client(Client *client, const char *plugin_path) {
   PJRT_NamedValue premapped = plugin_named_value("premapped_buffer_size", PJRT_NamedValue_kInt64, 1);
+  PJRT_NamedValue on_demand = plugin_named_value("preallocate", PJRT_NamedValue_kBool, 1);
   PJRT_Client_Create_Args create = {.create_options = &premapped};
   const char *bytes = getenv("TPU_PREMAPPED_BUFFER_SIZE");
-  if (bytes && *bytes) {
+  if (strstr(plugin_path, "xla_cuda_plugin")) {
+    // It would take three quarters of the GPU at once, and leave none for a second process.
+    on_demand.bool_value = false;
+    create = (PJRT_Client_Create_Args){.create_options = &on_demand, .num_options = 1};
+  } else if (bytes && *bytes) {
     char *end;
     errno = 0;
     premapped.int64_value = strtoll(bytes, &end, 10);
@@ -82,7 +87,7 @@ static Error *start(const char *plugin_path) {
   setenv("TPU_LOG_STARTUP_SUMMARY", "0", /*overwrite=*/false);
   Client client = {0};
   TRY(plugin_load(plugin_path, &client.api));
-  Error *error = create_client(&client);
+  Error *error = create_client(&client, plugin_path);
   if (!error) error = adopt_device(&client, plugin_path);
   if (error) {
     PJRT_Client_Destroy_Args destroy = {.client = client.handle};

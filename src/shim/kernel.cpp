@@ -167,7 +167,8 @@ void Kernel::store(const Scope &scope, const at::Tensor &target, const at::Tenso
               " can't be cast to the desired output type ", target.scalar_type());
   if (!(op_->flags & FILLS)) at::assert_no_internal_overlap(target);
   if (target.sizes() != result.sizes()) {
-    TORCH_CHECK(has_out_, "output with shape ", target.sizes(), " doesn't match the broadcast shape ", result.sizes());
+    TORCH_CHECK(has_out_ || (op_->flags & RESIZES_SELF), "output with shape ", target.sizes(),
+                " doesn't match the broadcast shape ", result.sizes());
     core_tensor(target);
     at::native::resize_output(target, result.sizes());
     target.unsafeGetTensorImpl()->set_sizes_and_strides(result.sizes(), result.strides());

@@ -6,6 +6,7 @@
 #include <thread>
 
 #include "shim/shim.h"
+#include "shim/versions.h"
 
 namespace systolic {
 
@@ -13,8 +14,7 @@ Defaults defaults;
 
 namespace {
 
-constexpr std::string_view kKindName = "systolic";
-const c10::DebugInfoKind kKind(&kKindName);
+const c10::DebugInfoKind kKind = debug_info_kind();
 
 // PyTorch hands its debug info, unlike a plain thread-local, to the threads that work for this one.
 struct OverrideStack : c10::DebugInfoBase {

@@ -1,11 +1,11 @@
-"""Every entry: PyTorch's op and foreach databases, then our extra samples."""
+"""Every entry: PyTorch's op and foreach databases, our extra samples, and then its modules and optimizers."""
 
 import fnmatch
 import functools
 
 import torch
 
-from tests.opinfo import extra
+from tests.opinfo import extra, layers
 from tests.opinfo.entry import Entry, OnCpu, Sample
 
 # Arguments that PyTorch wants on the CPU for every device, by position or keyword.
@@ -18,6 +18,13 @@ FOREACH_LENGTH = 4
 
 @functools.cache
 def all_entries():
+    ops = op_entries()
+    with torch.backends.__allow_nonbracketed_mutation():
+        return [*ops, *layers.entries()]
+
+
+@functools.cache
+def op_entries():
     # The import forbids assigning to the flags of torch.backends; leaving this scope lifts that again.
     with torch.backends.__allow_nonbracketed_mutation():
         from torch.testing._internal import common_methods_invocations as databases

@@ -46,13 +46,28 @@ def difference(reference, actual, device_name):
 
 
 def _labelled(case, observed):
-    results, storages = observed.results, observed.storages
+    results, gradients, storages = observed.results, observed.gradients, observed.storages
     for row in known.rows_for(case, known.NotUnique):
-        if not case.differentiates:
+        first = case.sample.args[0].detach()
+        if row.picks_elements:
+            *values, indices = results
+            results = [*values, first[indices], indices.sort().values]
+        if row.has_ties and gradients:
+            groups = first.flatten().double().unique(return_inverse=True)[1]
+            gradients = [_sums_by_group(gradients[0], groups)]
+        if row.has_ties or not case.differentiates:
             results = row.invariants(*results)
             storages = [] if case.variant == "out" else storages
-    groups = {"result": results, "gradient": observed.gradients, "argument storage": storages}
+    groups = {"result": results, "gradient": gradients, "argument storage": storages}
     return {f"{group} {index}": value for group, values in groups.items() for index, value in enumerate(values)}
+
+
+def _sums_by_group(gradient, groups):
+    return (
+        torch.zeros(len(groups), dtype=torch.float64)
+        .index_add(0, groups, gradient.flatten().double())
+        .to(gradient.dtype)
+    )
 
 
 def _metadata_difference(wanted, got):

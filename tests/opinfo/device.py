@@ -10,7 +10,7 @@ from torch._prims_common import is_non_overlapping_and_dense_or_false
 
 from tests.opinfo.entry import OnCpu
 
-MODES = {"fuse": "DEFER_AND_FUSE", "strict": "DEFER_NEVER"}
+MODES = {"fuse": "DEFER_AND_FUSE", "strict": "DEFER_NEVER", "compile": "DEFER_AND_FUSE"}
 SMALLEST_BUCKET = 128
 MAX_PADDED_DIMS = 2
 MAX_PADDED_ELEMENTS = 1 << 20
@@ -28,6 +28,19 @@ class Device:
                 yield
         else:
             yield
+
+    def prepared(self, function):
+        """The function as this mode calls it."""
+        if self.mode != "compile":
+            return function
+        torch.compiler.reset()
+        # Dynamo begins only at Python code, which a builtin has none of.
+        return torch.compile(
+            lambda *args, **kwargs: function(*args, **kwargs),  # noqa: PLW0108
+            backend="tpu" if self.name == "tpu" else "aot_eager",
+            dynamic=False,
+            options={"serializable": False} if self.name == "tpu" else None,
+        )
 
     def synchronize(self):
         if self.name == "tpu":

@@ -48,6 +48,10 @@ class NotUnique(Row):
     invariants: Callable
     # Sorts results whose order is arbitrary. It runs on each device, and before the gradients are taken.
     in_order: Callable = lambda result: result
+    # The last result indexes the first argument, a vector, and stands for the elements that it picks.
+    picks_elements: bool = False
+    # Equal elements of the first argument are interchangeable, so only the sum of their gradients is compared.
+    has_ties: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,20 +90,9 @@ TABLE = [
         "the CPU's result changes when its index arguments are strided",
         variants="*strided",
     ),
-    Gap(
-        "narrow_copy",
-        "a bad dimension raises IndexError, as it does for narrow",
-        dtypes="errors",
-        when=lambda case: case.index == 1,
-    ),
-    Looser(
-        "nn.functional.linear_cross_entropy",
-        "the gradient is a product of rounded terms that cancel",
-        dtypes="bf16",
-        variants="grad*",
-        factor=10,
-    ),
     Gap("native_layer_norm", "the statistics stay in float32, as on CUDA, for the gradient's sake", dtypes="bf16 f16"),
+    Looser("stft", "the window's gradient is a long sum that cancels", dtypes="f32", variants="grad*", factor=5),
+    Looser("cov nn.functional.conv2d", "the gradient is a sum that cancels", dtypes="c64", variants="grad*", factor=5),
     Looser("kron", "the gradient is a long sum that cancels", dtypes="f32", variants="grad*", factor=10),
     Looser(
         "special.hermite_polynomial_h*",
@@ -107,10 +100,21 @@ TABLE = [
         dtypes="f32",
         factor=10,
     ),
+    Looser(
+        "nn.functional.scaled_dot_product_attention",
+        "the weights are rounded before their product with the values, which cancels",
+        dtypes="bf16",
+        factor=5,
+    ),
+    Gap(
+        "ldexp nn.functional.linear_cross_entropy* nn.functional.normalize",
+        "PyTorch composes these of steps that each round and then cancel, so one unit in the last place grows large",
+        dtypes="bf16",
+    ),
     Gap("chalf", "the device has no complex32"),
     Gap("extra.fused_ada* extra.fused_sgd", "the CPU ignores strides, and updates the gaps", variants="strided"),
     Looser(
-        "ldexp special.xlog1py xlogy",
+        "ldexp remainder special.xlog1py xlogy",
         "a broadcast operand's gradient sums rounded terms that cancel",
         dtypes="bf16",
         variants="grad*",
@@ -139,12 +143,6 @@ TABLE = [
         dtypes="errors",
         when=lambda case: case.index == 7,
     ),
-    Gap(
-        "kthvalue mode topk",
-        "the gradient goes to another of several equal values",
-        dtypes="bf16 f16",
-        variants="grad*",
-    ),
     Looser(
         "logsumexp",
         "the CPU rounds each step of the result, of which the gradient is an exponential",
@@ -160,17 +158,23 @@ TABLE = [
         when=lambda case: case.index == 3,
     ),
     Looser("logcumsumexp", "the gradient is a sum that cancels", dtypes="c64", variants="grad*", factor=5),
-    Gap(
-        "argsort msort sort",
+    NotUnique(
+        "argsort sort",
         "the CPU's sort of a long vector is not stable, so it orders equal values differently",
-        dtypes="bf16 f16",
-        when=lambda case: case.index == 0 and (case.entry.name != "msort" or case.differentiates),
+        when=lambda case: (
+            case.variant != "errors" and case.sample.args[0].numel() > 1000 and not case.sample.kwargs.get("stable")
+        ),
+        invariants=lambda *results: results,
+        picks_elements=True,
+        has_ties=True,
     ),
+    NotUnique("msort", "as for sort", variants="grad*", invariants=lambda values: [values], has_ties=True),
     NotUnique(
         "kthvalue mode topk",
         "the index of any of several equal values is right",
         dtypes="bool u8 i* bf16 f16",
         invariants=lambda values, indices: [values],
+        has_ties=True,
     ),
     Looser(
         "grid_sampler_2d grid_sampler_3d nn.functional.grid_sample",

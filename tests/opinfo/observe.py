@@ -61,11 +61,11 @@ def place(case, device_name):
     return Placement(case.sample, device_name, case.index if case.padded and device_name != "cpu" else None)
 
 
-def invoke(case, placement):
+def invoke(case, placement, prepared=lambda function: function):
     """Returns the results and the gradients, and reads neither."""
     sample = placement.sample
     inputs = list({id(tensor): tensor for tensor in sample.tensors() if tensor.requires_grad}.values())
-    result = case.function(*sample.args, **sample.kwargs)
+    result = prepared(case.function)(*sample.args, **sample.kwargs)
     for row in known.rows_for(case, known.NotUnique):
         result = row.in_order(result)
     if not case.differentiates:
@@ -90,11 +90,11 @@ def _cotangent(output, generator):
     return (torch.complex(*parts) if output.is_complex() else parts[0]).to(output.dtype, copy=True)
 
 
-def observe(case, device_name):
+def observe(case, device_name, prepared=lambda function: function):
     """Returns an Observed, whose tensors may still be pending, or a Raised."""
     try:
         placement = place(case, device_name)
-        results, gradients = invoke(case, placement)
+        results, gradients = invoke(case, placement, prepared)
         tensors = [value for value in results if isinstance(value, torch.Tensor)]
         devices = {tensor.device.type for tensor in tensors}
         strides = [tensor.stride() if tensor.layout == torch.strided else None for tensor in tensors]

@@ -4,6 +4,8 @@ import collections
 import dataclasses
 
 MOST_WANTED = 30
+# Kept out of the figures for PyTorch's op databases.
+APART = ("extra", "module", "optimizer")
 
 
 @dataclasses.dataclass
@@ -30,7 +32,7 @@ class Result:
 
 
 def totals(results, dtypes):
-    """Yields lines. Our extra entries are kept out of the figures for PyTorch's."""
+    """Yields lines."""
     counted = [result for result in results if result.cases]
     wanted = collections.Counter(op for op, _ in {(op, each.entry) for each in counted for op in each.missing_ops})
     if len(wanted) > 1:
@@ -40,8 +42,9 @@ def totals(results, dtypes):
 
     groups = collections.defaultdict(list)
     for result in sorted(counted, key=lambda result: dtypes.index(result.dtype)):
-        groups[f"extra {result.dtype}" if result.entry.startswith("extra.") else result.dtype].append(result)
-    for title, group in sorted(groups.items(), key=lambda item: item[0].startswith("extra")):
+        family = result.entry.partition(".")[0]
+        groups[f"{family} {result.dtype}" if family in APART else result.dtype].append(result)
+    for title, group in sorted(groups.items(), key=lambda item: " " in item[0]):
         cases = sum(result.cases for result in group)
         if title == "errors":
             yield f"errors: {_share(sum(result.passed for result in group), cases)} inputs raise the CPU's type"

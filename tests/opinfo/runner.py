@@ -73,7 +73,7 @@ def _run(references, device, before_run):
         return []
     before_run([reference.case for reference in references])
     with device.active():
-        outcomes = [observe(reference.case, device.name) for reference in references]
+        outcomes = [observe(reference.case, device.name, device.prepared) for reference in references]
         try:
             device.synchronize()
             outcomes = [each.on_cpu() if isinstance(each, Observed) else each for each in outcomes]

@@ -59,14 +59,14 @@ def seeded_cases(entry):
     return without_gaps(cases)
 
 
-def cases_reaching_rows(entries, device, row_calls):
+def cases_reaching_rows(entries, device, row_calls, searches=SEARCHES):
     """Maps each row to the case that reaches it with the fewest other rows; one that none reaches is left out.
 
     `row_calls()` counts the calls of each row so far. The search only records, and compiles nothing.
     """
     row_count = len(row_calls())
     best = {}
-    for search, (dtypes, variants, max_samples) in enumerate(SEARCHES):
+    for search, (dtypes, variants, max_samples) in enumerate(searches):
         for entry in entries:
             # The first search sees every entry, so that a row is not left to the first composite op that uses it.
             if search > 0 and len(best) == row_count:

@@ -23,7 +23,7 @@ def parse(arguments):
     add("--sample", type=int, metavar="N", help="only the sample printed as #N")
     add("--max-failures", type=int, default=3, metavar="N", help="then leave the entry; 0 for never (default: 3)")
     add("--padded", action="store_true", help="upload the inputs padded, with NaN in the padding")
-    add("--mode", choices=["fuse", "strict"], default="fuse")
+    add("--mode", choices=["fuse", "strict", "compile"], default="fuse")
     add("--device", choices=["tpu", "cpu"], default="tpu", help="cpu tests the harness itself")
     add("--seed", type=int, default=0)
     add("--jobs", type=int, default=1, metavar="N", help="worker processes; 0 works in this one, for a debugger")

@@ -39,7 +39,7 @@ def assert_cases_pass(cases):
 def test_every_row_of_the_op_table_is_compared_with_the_cpu():
     from systolic.testing import op_rows
 
-    reaching = cases_reaching_rows(catalog.all_entries(), Device(), op_rows)
+    reaching = cases_reaching_rows(catalog.op_entries(), Device(), op_rows)
     passed = assert_cases_pass(dict.fromkeys(reaching.values()))
     if unreached := [row for row in op_rows() if reaching.get(row) not in passed]:
         pytest.fail(f"No sample reaches {', '.join(unreached)}. Add some in tests/opinfo/extra/.", pytrace=False)

@@ -24,8 +24,9 @@ _READS_LAYOUT = {
     aten.view,
     aten.view_as_complex,
 }
-# They have no result, but look only at sizes and numbers, which are fixed for a recording.
-_CHECKS_OF_METADATA = {
+# They have no result, but become checks on the device, or look only at numbers that are fixed for a recording.
+_RECORDED_CHECKS = {
+    aten._assert_async,
     aten._assert_scalar,
     aten._assert_tensor_metadata,
     aten.sym_constrain_range,
@@ -66,7 +67,7 @@ def _is_opaque(target: Callable[..., Any]) -> bool:
     if target.namespace not in ("aten", "prims") or torch.Tag.inplace_view in target.tags:
         return True
     schema = target._schema
-    return not schema.returns and not schema.is_mutable and target.overloadpacket not in _CHECKS_OF_METADATA
+    return not schema.returns and not schema.is_mutable and target.overloadpacket not in _RECORDED_CHECKS
 
 
 def _touches_device(node: Node) -> bool:

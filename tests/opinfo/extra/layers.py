@@ -153,3 +153,27 @@ def _transformer_encoder_layer_fwd(make):
 @samples_for(torch._nested_tensor_from_mask_left_aligned, dtypes=F32)
 def _nested_tensor_from_mask_left_aligned(make):
     yield call(make(2, 3, 4), _padding_mask())
+
+
+def _cudnn_attention(query, key, value, bias, is_causal):
+    if query.is_cpu:
+        return torch.nn.functional.scaled_dot_product_attention(query, key, value, bias, is_causal=is_causal, scale=0.7)
+    return torch.ops.aten._scaled_dot_product_cudnn_attention(query, key, value, bias, True, 0, is_causal, scale=0.7)[0]
+
+
+@samples_for(_cudnn_attention, dtypes=F32, differentiable=True)
+def cudnn_attention(make):
+    inputs = [_unit(make, 2, 2, length, 4) for length in (3, 5, 5)]
+    yield call(*inputs, None, True)
+    yield call(*inputs, make(2, 2, 3, 5, requires_grad=False), False)
+
+
+def _native_norm(x, *args):
+    return torch.ops.aten.norm(x, *args[:3]) if x.is_cpu else torch.ops.aten.native_norm(x, *args)
+
+
+@samples_for(_native_norm)
+def native_norm(make):
+    yield call(make(3, 4))
+    yield call(make(3, 4), 3)
+    yield call(make(3, 4), 1, [1], True, None)

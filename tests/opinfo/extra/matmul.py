@@ -118,3 +118,21 @@ def scaled_grouped_mm(make):
 @samples_for(torch.cdist, dtypes=F32, differentiable=True)
 def cdist_by_product(make):
     yield call(make(2, 4, 3, low=-1, high=1), make(5, 3, low=2, high=3), compute_mode="use_mm_for_euclid_dist")
+
+
+def _linear_backward(x, grad, weight):
+    if not x.is_cpu:
+        return torch.ops.aten.linear_backward(x, grad, weight, [True, True, True])
+    rows = grad.reshape(-1, len(weight))
+    return grad @ weight, rows.T @ x.reshape(len(rows), -1), rows.sum(0)
+
+
+@samples_for(_linear_backward)
+def linear_backward(make):
+    for batch in [(), (2, 5)]:
+        yield call(make(*batch, 4), make(*batch, 3), make(3, 4))
+
+
+@samples_for(torch._weight_int8pack_mm)
+def _weight_int8pack_mm(make):
+    yield call(make(3, 32, low=0, high=1), make(8, 32, dtype=torch.int8, low=0), make(8))
