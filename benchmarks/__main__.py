@@ -10,7 +10,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 # Each is a module of this package with a function `run(rounds)`, and this many rounds by default.
-ROUNDS = {"small_op": 31, "train_step": 11, "generate": 3}
+ROUNDS = {"small_op": 31, "train_step": 11, "generate": 3, "compiled_call": 31, "compile_depth": 5}
 
 
 def describe_machine() -> str:
@@ -39,6 +39,7 @@ def main() -> None:
     sys.stdout.reconfigure(line_buffering=True)
     with tempfile.TemporaryDirectory(prefix="systolic-bench-") as cache:
         os.environ["TORCH_TPU_CACHE_DIR"] = cache
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{cache}/torch"
         print(describe_machine())
         for name in arguments.names or ROUNDS:
             print()

@@ -7,9 +7,10 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 import torch
+from torch.tpu.optimizers import AdamW, SingleTraceTrainer
 
 from benchmarks import transformer_jax
-from benchmarks.places import CPU, PLACES, Place
+from benchmarks.places import CPU, PLACES, STRICT, Place
 from benchmarks.timing import interleave, print_table
 from benchmarks.transformer_torch import ADAMW, LAYERS, LENGTH, VOCABULARY, WIDTH, Transformer
 
@@ -18,19 +19,41 @@ CHECKED_STEPS = 3
 # Wide enough for a TPU's default precision, which multiplies in bfloat16.
 LOSS_TOLERANCE = {"host": 1e-3, "tpu": 2e-2}
 JAX = "JAX jit"
+COMPILED, SINGLE_TRACE = "Systolic compiled", "Systolic single trace"
 
 
-def torch_contender(place: Place, initial: Transformer, text: torch.Tensor) -> Callable[[], float]:
+def batch_on(device: str, text: torch.Tensor) -> list[torch.Tensor]:
+    return [part.contiguous().to(device) for part in (text[:, :-1], text[:, 1:])]
+
+
+def torch_contender(
+    place: Place, initial: Transformer, text: torch.Tensor, compiles: bool = False
+) -> Callable[[], float]:
     model = copy.deepcopy(initial).to(place.device)
     optimizer = torch.optim.AdamW(model.parameters(), **ADAMW)
-    tokens, targets = (part.contiguous().to(place.device) for part in (text[:, :-1], text[:, 1:]))
+    forward, update = (torch.compile(model), torch.compile(optimizer.step)) if compiles else (model, optimizer.step)
+    tokens, targets = batch_on(place.device, text)
 
     def step() -> float:
         with place.running():
-            loss = model(tokens, targets)
+            loss = forward(tokens, targets)
             loss.backward()
-            optimizer.step()
+            update()
             optimizer.zero_grad()
+        return loss.item()
+
+    return step
+
+
+def single_trace_contender(initial: Transformer, text: torch.Tensor) -> Callable[[], float]:
+    optimizer = AdamW(ADAMW["lr"], ADAMW["weight_decay"], *ADAMW["betas"], ADAMW["eps"], use_bfloat16_moments=False)
+    trainer = SingleTraceTrainer(copy.deepcopy(initial).to("tpu"), optimizer, torch.compile)
+    batch = batch_on("tpu", text)
+    compiled = trainer.make_compiled_train_step(batch)
+
+    def step() -> float:
+        with PLACES[STRICT].running():
+            loss = compiled(batch)
         return loss.item()
 
     return step
@@ -63,6 +86,8 @@ def run(rounds: int) -> None:
     torch.manual_seed(0)
     initial, text = Transformer(), torch.randint(VOCABULARY, (BATCH, LENGTH + 1))
     contenders = {name: torch_contender(place, initial, text) for name, place in PLACES.items()}
+    contenders[COMPILED] = torch_contender(PLACES[STRICT], initial, text, compiles=True)
+    contenders[SINGLE_TRACE] = single_trace_contender(initial, text)
     contenders[JAX] = jax_contender(initial, text)
     check_losses(contenders)
     print_table(interleave(contenders, rounds), "ms", [JAX, CPU])

@@ -1,9 +1,10 @@
-"""The function that Dynamo calls with each graph. AOTAutograd splits that into forward and backward graphs of ATen ops."""
+"""The function that Dynamo calls with each graph, which AOTAutograd turns into graphs of ATen ops."""
 
 import contextvars
 import dataclasses
 import functools
 import hashlib
+import itertools
 import pickle
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -12,7 +13,7 @@ from typing import Any
 import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config as functorch_config
-from torch._functorch._aot_autograd.schemas import SerializableAOTDispatchCompiler
+from torch._functorch._aot_autograd.schemas import SerializableAOTDispatchCompiler, SubclassCreationMeta
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._inductor.output_code import OutputCode
 from torch.fx import GraphModule
@@ -64,9 +65,35 @@ def compile_graph(
             ),
             torch.compiler.config.patch(cache_key_tag=f"{torch.compiler.config.cache_key_tag}:{_identity()}"),
         ):
-            return backend(graph, inputs)
+            wrapped = backend(graph, inputs)
     finally:
         _settings.reset(token)
+    run = settings.whole_runner
+    if run is None or settings.graph_count != 1 or not _has_plain_inputs(graph, inputs):
+        return wrapped
+    return lambda *arguments: run(arguments)
+
+
+def _has_plain_inputs(graph: GraphModule, inputs: Sequence[Any]) -> bool:
+    """Whether AOTAutograd passes them on as they are."""
+    is_distinct = len({id(each) for each in inputs}) == len(inputs)
+    has_state = any(True for _ in itertools.chain(graph.parameters(), graph.buffers()))
+    return is_distinct and not has_state and all(type(each) in (torch.Tensor, torch.nn.Parameter) for each in inputs)
+
+
+def _needs_wrapper(graph: GraphModule) -> bool:
+    """False if AOTAutograd's wrapper would only pass the call on. It takes longer to do that than we take to launch."""
+    facts = torch._guards.TracingContext.get().fw_metadata
+    return (
+        facts is None
+        or torch._C._is_any_autocast_enabled()
+        or bool(facts.tokens or facts.grad_enabled_mutation is not None or facts.num_intermediate_bases)
+        or any(each.mutates_data or each.mutates_metadata or each.mutates_storage_metadata for each in facts.input_info)
+        or any(each.output_type.name != "non_alias" or each.dynamic_dims for each in facts.output_info)
+        or any(each.requires_grad or each.raw_type.__name__ != "FunctionalTensor" for each in facts.output_info)
+        or len(facts.output_info) != len(graph.graph.output_node().args[0])  # type: ignore[arg-type]
+        or any(isinstance(each, SubclassCreationMeta) for each in facts.subclass_fw_graph_out_meta)
+    )
 
 
 @functools.cache
@@ -101,7 +128,7 @@ def _compile(graph: GraphModule, _inputs: Sequence[Any], is_backward: bool) -> "
             _show(graph, debug.post_autograd_fx_backward_code, debug.post_autograd_fx_backward_readable)
         else:
             _show(graph, debug.post_autograd_fx_forward_code, debug.post_autograd_fx_forward_readable)
-    compiled = _Compiled(translate(graph, settings.stack_traces), is_backward)
+    compiled = _Compiled(translate(graph, settings.stack_traces), is_backward, is_backward or _needs_wrapper(graph))
     compiled.bind(settings)
     return compiled
 
@@ -112,6 +139,7 @@ class _Compiled(OutputCode):
 
     code: script.Script | bytes
     is_backward: bool
+    needs_wrapper: bool
 
     def __post_init__(self) -> None:
         self._boxed_call = True
@@ -123,6 +151,9 @@ class _Compiled(OutputCode):
         debug = settings.debug
         texts = debug and (debug.stablehlo_backward_text if self.is_backward else debug.stablehlo_forward_text)
         self._run = runner_for(self.code, settings, texts)
+        settings.graph_count += 1
+        if not self.needs_wrapper:
+            settings.whole_runner = self._run
 
     def __call__(self, inputs: Sequence[Any]) -> Any:
         return self._run(inputs)

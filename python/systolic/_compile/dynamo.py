@@ -22,7 +22,10 @@ class _Interface(device_interface.DeviceInterface):
     set_stream = staticmethod(tpu.set_stream)
     stream = staticmethod(tpu.stream)  # type: ignore[assignment]
     synchronize = staticmethod(tpu.synchronize)
-    Worker = device_interface.TpuInterface.Worker  # type: ignore[assignment]
+
+    class Worker(device_interface.DeviceInterface.Worker):
+        current_device = staticmethod(tpu.current_device)
+        get_device_properties = staticmethod(tpu.get_device_properties)
 
 
 @functools.cache

@@ -64,7 +64,7 @@ def _is_mutation(step: Step) -> bool:
 
 
 def _mark_eager(script: Script, examples: Sequence[Any], host_steps: set[int]) -> None:
-    """Work on the CPU is folded into the recording if it depends on sizes alone, and only the device sees its result."""
+    """Work on the CPU is folded into the recording if it depends on sizes alone, and only the device sees it."""
     live = {register for register in script.inputs if is_on_cpu(examples[register])}  # new on each call
     escaping = {register for register in registers_in(script.outputs) if is_on_cpu(examples[register])}
 

@@ -1,7 +1,7 @@
 """The options of one compiled graph, and what its parts share."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from systolic._compile.routing import OPTION_NAMES
@@ -23,6 +23,10 @@ class Settings:
     symbols_vary: bool = True
     """False under `dynamic=True`, which makes symbols of sizes that have never changed."""
     stack_traces: list[str] = dataclasses.field(default_factory=list)
+    graph_count: int = 0
+    """2 if there is a backward graph."""
+    whole_runner: Callable[[Sequence[Any]], list[Any]] | None = None
+    """Runs the forward graph, if its inputs and outputs are just those of the traced function."""
 
     @classmethod
     def parse(cls, options: Mapping[str, Any], name: str | None) -> "Settings":

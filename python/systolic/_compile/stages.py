@@ -161,6 +161,7 @@ class _Stages:
         return stage
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @torch.no_grad()
     def run(self, arguments: Sequence[Any]) -> list[Any]:
         if self._settings.owes_submission:
             self._settings.owes_submission = False

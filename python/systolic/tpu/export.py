@@ -13,9 +13,10 @@ __all__ = ["StableHloModule", "to_stablehlo"]
 
 @dataclasses.dataclass(frozen=True)
 class StableHloModule:
-    """`main` takes the tensors among the model's inputs and then the weights. It has static shapes, and checks no indices.
+    """A module with static shapes, which checks no indices.
 
-    It returns the tensors among the model's outputs, and then the new value of each thing named in `updated`.
+    `main` takes the tensors among the model's inputs, and then the weights. It returns the tensors among the model's
+    outputs, and then the new value of each thing named in `updated`.
     """
 
     text: str
@@ -44,7 +45,7 @@ def to_stablehlo(
     args: Sequence[Any] | None = None,
     kwargs: Mapping[str, Any] | None = None,
 ) -> StableHloModule:
-    """For inputs like the given ones, which for an exported program default to its own examples. Both may be anywhere."""
+    """For inputs like the given ones, which for an exported program default to its own examples."""
     from systolic._compile.standalone import lower_exported
 
     if not isinstance(model, torch.export.ExportedProgram):
