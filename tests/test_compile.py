@@ -100,6 +100,22 @@ def test_inputs_that_are_views_and_outputs_that_alias_them(views, mode):
     assert_same(run(compiled(function), "tpu"), run(function, "cpu"))
 
 
+def test_conjugate_views():
+    def function(x):
+        return x * 2j, x.conj(), (x + 1).conj(), (x * 2).conj().imag
+
+    x = torch.randn(3, dtype=torch.complex64)
+    assert_same(compiled(function)(x.to("tpu").conj()), function(x.conj()))
+
+
+def test_backward_twice():
+    x = moved(torch.zeros(3, requires_grad=True))
+    y = compiled(lambda x: x.sin().exp().sum())(x)
+    y.backward(retain_graph=True)
+    y.backward()
+    assert x.grad.tolist() == [2, 2, 2]
+
+
 def test_batches_sliced_from_one_tensor_share_programs():
     data, function = torch.randn(80, 4), compiled(lambda x: x.tanh().sum(1))
     on_device = data.to("tpu")

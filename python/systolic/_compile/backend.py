@@ -26,6 +26,7 @@ from systolic._compile.translate import stack_traces_of, translate
 
 dynamo.configure()
 
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
 # How a graph that comes out of PyTorch's cache learns its settings.
 _settings: contextvars.ContextVar[Settings] = contextvars.ContextVar("settings")
 
@@ -60,10 +61,11 @@ def compile_graph(
                 bundled_autograd_cache=True,
                 enable_autograd_cache=functorch_config.enable_autograd_cache and settings.is_serializable,
                 force_non_lazy_backward_lowering=True,
-                # Replay gives wrong views of inputs that overlap each other; our outputs' own strides are right.
-                view_replay_for_aliased_outputs=False,
+                donated_buffer=False,
+                # Replay gives wrong views of inputs that overlap each other.
+                view_replay_for_aliased_outputs=not _share_storage(inputs),
             ),
-            torch.compiler.config.patch(cache_key_tag=f"{torch.compiler.config.cache_key_tag}:{_identity()}"),
+            torch.compiler.config.patch(cache_key_tag=f"{torch.compiler.config.cache_key_tag}:{_identity()}"),  # type: ignore[attr-defined]
         ):
             wrapped = backend(graph, inputs)
     finally:
@@ -74,11 +76,18 @@ def compile_graph(
     return lambda *arguments: run(arguments)
 
 
+def _share_storage(inputs: Sequence[Any]) -> bool:
+    storages = [
+        each.untyped_storage()._cdata for each in inputs if type(each) in _PLAIN and each.layout == torch.strided
+    ]
+    return len(set(storages)) < len(storages)
+
+
 def _has_plain_inputs(graph: GraphModule, inputs: Sequence[Any]) -> bool:
     """Whether AOTAutograd passes them on as they are."""
     is_distinct = len({id(each) for each in inputs}) == len(inputs)
     has_state = any(True for _ in itertools.chain(graph.parameters(), graph.buffers()))
-    return is_distinct and not has_state and all(type(each) in (torch.Tensor, torch.nn.Parameter) for each in inputs)
+    return is_distinct and not has_state and all(type(each) in _PLAIN for each in inputs)
 
 
 def _needs_wrapper(graph: GraphModule) -> bool:
@@ -123,6 +132,8 @@ def _partition(joint: GraphModule, inputs: Any, **keywords: Any) -> tuple[GraphM
 
 def _compile(graph: GraphModule, _inputs: Sequence[Any], is_backward: bool) -> "_Compiled":
     settings = _settings.get()
+    if facts := torch._guards.TracingContext.get().fw_metadata:
+        facts.bw_donated_idxs = []  # Saved tensors are never overwritten, so nothing speaks against retain_graph.
     if debug := settings.debug:
         if is_backward:
             _show(graph, debug.post_autograd_fx_backward_code, debug.post_autograd_fx_backward_readable)
@@ -149,7 +160,9 @@ class _Compiled(OutputCode):
             self.code = pickle.loads(self.code)
         assert isinstance(self.code, script.Script)
         debug = settings.debug
-        texts = debug and (debug.stablehlo_backward_text if self.is_backward else debug.stablehlo_forward_text)
+        texts = None
+        if debug:
+            texts = debug.stablehlo_backward_text if self.is_backward else debug.stablehlo_forward_text
         self._run = runner_for(self.code, settings, texts)
         settings.graph_count += 1
         if not self.needs_wrapper:
@@ -164,7 +177,7 @@ class _Compiled(OutputCode):
         vars(self).pop("_run", None)
 
     def post_compile(self, example_inputs: Sequence[Any], constants: Any, graph_kwargs: Any) -> None:
-        self.bind(_settings.get(None) or Settings())
+        self.bind(_settings.get(Settings()))
 
     def set_triton_bundle(self, triton_bundle: Any) -> None:
         """There are no Triton kernels."""

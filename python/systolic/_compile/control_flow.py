@@ -38,7 +38,7 @@ def cond(predicate: Any, on_true: Script, on_false: Script, operands: Sequence[A
     return first.with_tensors(_C.control(_C.COND, [first.recorded, second.recorded], [predicate], 0))
 
 
-def while_loop(test: Script, body: Script, carries: Sequence[Any], others: Sequence[Any], **keywords: Any) -> Any:
+def while_loop(test: Script, body: Script, carries: Any, others: Any, **keywords: Any) -> Any:
     """One `stablehlo.while`."""
     if not _C.is_recording():
         return while_loop_op(test, body, carries, others, **keywords)

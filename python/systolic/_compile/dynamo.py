@@ -9,9 +9,9 @@ from systolic import tpu
 
 
 class _Interface(device_interface.DeviceInterface):
-    Event = torch.Event  # type: ignore[assignment]
-    Stream = torch.Stream  # type: ignore[assignment]
-    device = tpu.device  # type: ignore[assignment]
+    Event = torch.Event
+    Stream = torch.Stream
+    device = tpu.device
     current_device = staticmethod(tpu.current_device)
     current_stream = staticmethod(tpu.current_stream)
     device_count = staticmethod(tpu.device_count)
@@ -20,7 +20,7 @@ class _Interface(device_interface.DeviceInterface):
     is_bf16_supported = staticmethod(tpu.is_bf16_supported)
     set_device = staticmethod(tpu.set_device)
     set_stream = staticmethod(tpu.set_stream)
-    stream = staticmethod(tpu.stream)  # type: ignore[assignment]
+    stream = staticmethod(tpu.stream)
     synchronize = staticmethod(tpu.synchronize)
 
     class Worker(device_interface.DeviceInterface.Worker):

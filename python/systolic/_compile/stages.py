@@ -23,7 +23,7 @@ def runner_for(script: Script, settings: Settings, texts: list[str] | None) -> R
     """The script's outputs are a flat list. Each recording's StableHLO is appended to `texts`, if given."""
     if script.takes_only_device_inputs and not any(step.is_eager for step in script.steps):
         return _Segment(script, settings, texts).run
-    return _Stages(script, settings, texts).run
+    return _Stages(script, settings, texts).run  # type: ignore[no-any-return]
 
 
 def _in_own_shapes(outputs: Sequence[Any], inputs: list[torch.Tensor]) -> list[Any]:

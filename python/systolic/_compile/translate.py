@@ -156,8 +156,9 @@ class _Translator:
 
     def _add_call(self, node: Node) -> None:
         first = node.args[0] if node.args else None
-        if node.target is operator.getitem and first in self._producers and isinstance(node.args[1], int):
-            self._add_item(node, self._producers[first], node.args[1])
+        producer = self._producers.get(first) if isinstance(first, Node) else None
+        if node.target is operator.getitem and producer and isinstance(node.args[1], int):
+            self._add_item(node, producer, node.args[1])
             return
         target: Any = aten.reshape.default if node.target in _AS_RESHAPE else node.target
         if isinstance(target, torch._ops.HigherOrderOperator) and (self._all_on_device or _touches_device(node)):

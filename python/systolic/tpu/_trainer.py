@@ -146,7 +146,7 @@ class SingleTraceTrainer:
 
 
 def _params_of(group: Any) -> _Tensors:
-    return group if isinstance(group, dict) else group.params  # type: ignore[no-any-return]
+    return group if isinstance(group, dict) else group.params
 
 
 def _signature(leaf: Any) -> Any:
