@@ -36,3 +36,25 @@ def test_an_unknown_target_lists_the_known_ones():
     output = run_python(REPORT_FAILURE, {"TORCH_TPU_CHECK_TARGET": "v5e-3"}).stdout
     assert output.startswith("ValueError")
     assert "'v5e-3'; the known ones are v5e-1, v5e-4" in output
+
+
+def test_compiled_graphs_with_control_flow_and_dynamic_shapes_are_accepted():
+    code = """
+        import torch
+        from torch._higher_order_ops.scan import scan
+
+        def function(table, ids):
+            def step(total, index):
+                row = torch.nn.functional.dropout(table[index], 0.5)
+                return torch.cond(row.sum() > 0, torch.add, torch.sub, (total, row)), total.sum()
+
+            total, sums = scan(step, torch.zeros_like(table[:1]), ids)
+            return torch.while_loop(lambda x: x.abs().sum() > 1, lambda x: (x / 2,), (total,))[0], sums[1:]
+
+        compiled, table = torch.compile(function, fullgraph=True), torch.randn(8, 4).to("tpu")
+        for length in (5, 9):
+            compiled(table, torch.randint(8, (length, 1)).to("tpu"))
+        stats = torch.tpu.stats()
+        assert stats["checks"] + stats["check_hits"] == 2 * stats["programs"] == 4, stats
+    """
+    run_python(code, {"TORCH_TPU_CHECK_TARGET": "v5e-1,v6e-1"})

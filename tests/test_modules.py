@@ -116,3 +116,11 @@ def test_multihead_attention_infers():
     moved = x.to("tpu")
     actual = copy.deepcopy(model).to("tpu")(moved, moved, moved, key_padding_mask=mask.to("tpu"))
     torch.testing.assert_close([tensor.cpu() for tensor in actual], list(model(x, x, x, key_padding_mask=mask)))
+
+
+def test_per_sample_gradients_through_attention():
+    def energy(x):
+        return torch.nn.functional.scaled_dot_product_attention(x, x, x, is_causal=True).sin().sum()
+
+    gradients, x = torch.func.vmap(torch.func.grad(energy)), torch.randn(3, 2, 2, 5, 4)
+    torch.testing.assert_close(gradients(x.to("tpu")).cpu(), gradients(x))

@@ -1,23 +1,12 @@
 """Records a function's ops on data-less tensors, as one program."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch.utils import _pytree as pytree
 
 from systolic import _C
-
-
-@contextlib.contextmanager
-def keeping_random_state() -> Iterator[None]:
-    """Random ops draw their keys when a recording is called, so those that they draw as it is made are given back."""
-    generator = _C.default_generator()
-    offset = generator.get_offset()
-    try:
-        yield
-    finally:
-        generator.set_offset(offset)
 
 
 def _outside_inference_mode() -> contextlib.AbstractContextManager[object]:
@@ -41,7 +30,7 @@ class Recording:
                     raise TypeError(f"a recorded function must return only tensors, but it returned {output!r}")
             return outputs
 
-        with keeping_random_state(), _outside_inference_mode():
+        with _outside_inference_mode():
             self._native = _C.Recorded(run_on, [torch.empty_like(example, device="meta") for example in examples])
 
     def __call__(self, *inputs: torch.Tensor) -> object:

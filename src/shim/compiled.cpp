@@ -18,8 +18,11 @@ void hash_scalar(py::handle value, Fingerprint *key) {
   hash_word(key, reinterpret_cast<uintptr_t>(Py_TYPE(value.ptr())));
   if (PyFloat_Check(value.ptr()))
     hash_word(key, std::bit_cast<uint64_t>(value.cast<double>()));
-  else if (!value.is_none())
+  else if (PyLong_Check(value.ptr()))
     hash_int(key, value.cast<int64_t>());
+  else
+    TORCH_CHECK_TYPE(value.is_none(), "a compiled graph cannot take an argument of type ",
+                     Py_TYPE(value.ptr())->tp_name);
 }
 
 // The GIL guards it.

@@ -119,6 +119,14 @@ class CallBuilder {
   std::pmr::monotonic_buffer_resource scratch_{buffer_.data(), buffer_.size()};
 };
 
+// A recording draws its keys when it is called, and from the default generator.
+uint64_t key_for(const Scope &scope, const std::optional<at::Generator> &given) {
+  bool has_own = given && given->defined() && *given != default_generator();
+  if (!scope.recorder) return next_random_key(has_own ? *given : default_generator());
+  if (has_own) throw_needs_data("a function that is being recorded can draw only from the default generator");
+  return 0;
+}
+
 const c10::IValue &item_of(const c10::IValue &argument, int item) {
   return item >= 0 && argument.isList() ? argument.toListRef()[static_cast<size_t>(item)] : argument;
 }
@@ -188,11 +196,8 @@ void Kernel::call(const Scope &scope, at::ArrayRef<c10::IValue> arguments, int i
         (source < 0 || (op_->flags & DTYPE_FROM_OUT)))
       args[i] = {ARG_DTYPE, 0, core_dtype(target(0).scalar_type())};
   }
-  if (op_->flags & RANDOM) {
-    bool has_own = builder.generator && builder.generator->defined();
-    builder.numbers.push_back(
-        {DTYPE_U64, static_cast<int64_t>(next_random_key(has_own ? *builder.generator : default_generator()))});
-  }
+  if (op_->flags & RANDOM)
+    builder.numbers.push_back({DTYPE_U64, static_cast<int64_t>(key_for(scope, builder.generator))});
   for (size_t i = 0; i < targets_.size(); i++) {
     for (const at::Tensor *source : builder.sources) {
       if (op_is_pointwise(op_)) at::assert_no_partial_overlap(target(i), *source);

@@ -160,7 +160,11 @@ c10::SmallVector<int64_t, 4> plain_sizes(const at::Tensor &tensor, at::ArrayRef<
 }
 
 bool fuses_attention(at::ArrayRef<at::Tensor> operands, bool groups_heads) {
-  if (std::ranges::any_of(operands, &at::Tensor::is_nested)) return false;
+  // The fused op has no rule for torch.func's transforms.
+  constexpr c10::DispatchKeySet kWrappers({c10::DispatchKey::FuncTorchBatched, c10::DispatchKey::FuncTorchGradWrapper});
+  if (std::ranges::any_of(operands,
+                          [&](const at::Tensor &t) { return t.is_nested() || t.key_set().has_any(kWrappers); }))
+    return false;
   std::array<c10::SmallVector<int64_t, 4>, 3> sizes;
   std::array<View, 3> views{};
   for (size_t i = 0; i < views.size(); i++) {

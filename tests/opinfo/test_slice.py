@@ -11,6 +11,7 @@ from tests.opinfo.runner import check
 from tests.opinfo.selection import cases_reaching_rows, seeded_cases, without_gaps
 
 SHARDS = 8
+COMPILED_STRIDE = 12
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
@@ -26,9 +27,9 @@ def rerun_command(case):
     return f"python -m tests.opinfo {case.entry.name} {options}"
 
 
-def assert_cases_pass(cases):
+def assert_cases_pass(cases, mode="fuse"):
     fallbacks = torch.tpu.stats()["fallbacks"]
-    verdicts = [verdict for verdict in check(cases, Device()) if not verdict.missing_op]
+    verdicts = [verdict for verdict in check(cases, Device(mode=mode)) if not verdict.missing_op]
     if failures := [f"{verdict}\n    {rerun_command(verdict.case)}" for verdict in verdicts if verdict.failure]:
         pytest.fail("\n".join([f"{len(failures)} of {len(verdicts)} cases fail", *failures]), pytrace=False)
     assert verdicts, "every case met a missing op"
@@ -48,6 +49,11 @@ def test_every_row_of_the_op_table_is_compared_with_the_cpu():
 @pytest.mark.parametrize("shard", range(SHARDS))
 def test_seeded_cases(shard):
     assert_cases_pass(case for entry in catalog.all_entries()[shard::SHARDS] for case in seeded_cases(entry))
+
+
+def test_seeded_cases_under_torch_compile():
+    entries = catalog.op_entries()[::COMPILED_STRIDE]
+    assert_cases_pass((case for entry in entries for case in seeded_cases(entry)[:1]), "compile")
 
 
 def test_error_inputs_raise_what_the_cpu_raises():

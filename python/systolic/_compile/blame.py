@@ -8,7 +8,6 @@ import torch
 from systolic import _source_line, tpu
 from systolic._compile.script import Script, failed_steps
 from systolic._compile.settings import Settings
-from systolic.recording import keeping_random_state
 
 
 def name_step(error: Exception, settings: Settings) -> None:
@@ -35,11 +34,14 @@ def name_refused_op(error: Exception, script: Script, arguments: Sequence[Any], 
 def _first_to_fail(script: Script, arguments: Sequence[Any], error: Exception) -> list[Any]:
     if isinstance(error, torch.OutOfMemoryError):
         return []
+    random_state = tpu.get_rng_state()
     try:
-        with tpu.set_eager_mode(tpu.EagerMode.DEFER_NEVER_AND_LAUNCH_BLOCKING), keeping_random_state(), torch.no_grad():
+        with tpu.set_eager_mode(tpu.EagerMode.DEFER_NEVER_AND_LAUNCH_BLOCKING), torch.no_grad():
             script(*(each.clone() if isinstance(each, torch.Tensor) else each for each in arguments))
     except Exception as found:
         return failed_steps(found)
+    finally:
+        tpu.set_rng_state(random_state)
     return []
 
 

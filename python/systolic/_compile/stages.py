@@ -13,7 +13,6 @@ from systolic._compile import blame
 from systolic._compile.control_flow import on_device
 from systolic._compile.script import Ref, Registers, Script, Step, failed_steps, registers_in, resolve, run_steps
 from systolic._compile.settings import Settings
-from systolic.recording import keeping_random_state
 from systolic.tpu.compiler import AsyncCompilationSubmitted
 
 Runner = Callable[[Sequence[Any]], list[Any]]
@@ -90,7 +89,7 @@ class _Segment:
             return _in_own_shapes(outputs, placeholders)
 
         # The tracer has already done what autograd and autocast would.
-        with keeping_random_state(), torch._C._AutoDispatchBelowAutograd(), torch._C._DisableAutocast():
+        with torch._C._AutoDispatchBelowAutograd(), torch._C._DisableAutocast():
             return _C.Recorded(run_on, tensors, mirrors=True, name=self._settings.name)
 
     def _split_at(self, needy: Step) -> None:

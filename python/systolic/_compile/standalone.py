@@ -10,7 +10,6 @@ from systolic import _C
 from systolic._compile import blame, control_flow
 from systolic._compile.settings import Settings
 from systolic._compile.translate import stack_traces_of, translate
-from systolic.recording import keeping_random_state
 
 
 def lower_exported(
@@ -40,7 +39,7 @@ def lower_exported(
 
     examples = [torch.empty(each.shape, dtype=each.dtype, device="meta") for each in (*tensors, *weights.values())]
     try:
-        with keeping_random_state(), torch.no_grad(), torch._C._DisableAutocast():
+        with torch.no_grad(), torch._C._DisableAutocast():
             recorded = _C.Recorded(run, examples)
     except Exception as error:
         blame.name_step(error, settings)
