@@ -1,6 +1,7 @@
 // gamma.c: the gamma function and its derivatives, the Hurwitz zeta function, and the incomplete gamma functions.
 #include "ops/gamma.h"
 
+#include "base/memory.h"
 #include "ops/approximation.h"
 
 // B(2), B(4), and so on.
@@ -28,20 +29,40 @@ static Val digamma(Builder *b, Val x) {
   return v_select(b, equals(b, x, 0), at_zero, v_unary(b, "chlo.digamma", x));
 }
 
-// For q > 0: the first terms, then the Euler-Maclaurin formula for the rest.
+typedef struct {
+  Val s, q, power, step;
+  int count;
+} ZetaSeries;
+
+enum { CORRECTION, DERIVATIVE, FIRST_TERMS };
+
+// Adds one correction, and one of the first terms, smallest first.
+static void add_zeta_terms(Builder *b, Val k, Val *state, const void *context) {
+  const ZetaSeries *z = context;
+  double weights[COUNT_OF(bernoulli_numbers)];
+  for (int i = 0; i < z->count; i++) weights[i] = bernoulli_numbers[i] / tgamma(2 * i + 3);
+  DType dtype = val_dtype(z->q);
+  Val weight = v_reshape(b, v_slice_at(b, v_table(b, dtype, z->count, weights), 0, k, size_const(b, 1)), SCALAR_SHAPE);
+  Val index = v_cast(b, k, dtype);
+  // An infinite s has made the power zero, and must not make it NaN.
+  Val derivative = put_where(b, equals(b, z->power, 0), 0, state[DERIVATIVE]);
+  state[CORRECTION] = v_add(b, state[CORRECTION], v_mul(b, derivative, weight));
+  for (int j = 1; j <= 2; j++)
+    derivative = v_mul(b, derivative, v_mul(b, v_add(b, z->s, v_plus(b, v_times(b, index, 2), j)), z->step));
+  state[DERIVATIVE] = derivative;
+  Val base = v_add(b, z->q, v_from(b, z->count - 1, index));
+  state[FIRST_TERMS] = v_add(b, state[FIRST_TERMS], v_pow(b, base, v_neg(b, z->s)));
+}
+
+// For q > 0: the first terms, then the Euler-Maclaurin formula for the rest. Unrolled, its powers in f64 would take
+// libtpu many minutes to compile.
 static Val positive_zeta(Builder *b, Val s, Val q) {
   int count = asymptotic_terms(q);
-  Val minus_s = v_neg(b, s), start = v_plus(b, q, count), power = v_pow(b, start, minus_s);
-  Val sum = v_add(b, v_div(b, v_pow(b, start, v_from(b, 1, s)), v_plus(b, s, -1)), v_times(b, power, 0.5));
-  Val step = v_reciprocal(b, start), derivative = v_mul(b, power, v_mul(b, s, step));
-  for (int k = 1; k <= count; k++) {
-    // An infinite s has made the power zero, and must not make it NaN.
-    derivative = put_where(b, equals(b, power, 0), 0, derivative);
-    sum = v_add(b, sum, v_times(b, derivative, bernoulli_numbers[k - 1] / tgamma(2 * k + 1)));
-    for (int j = 2 * k - 1; j <= 2 * k; j++) derivative = v_mul(b, derivative, v_mul(b, v_plus(b, s, j), step));
-  }
-  for (int k = count - 1; k >= 0; k--) sum = v_add(b, sum, v_pow(b, v_plus(b, q, k), minus_s));
-  return sum;
+  Val start = v_plus(b, q, count), power = v_pow(b, start, v_neg(b, s)), step = v_reciprocal(b, start);
+  Val tail = v_add(b, v_div(b, v_pow(b, start, v_from(b, 1, s)), v_plus(b, s, -1)), v_times(b, power, 0.5));
+  Vals state = VALS(tail, v_mul(b, power, v_mul(b, s, step)), v_zeros_like(b, tail));
+  Vals end = v_for(b, size_const(b, count), state, add_zeta_terms, &(ZetaSeries){s, q, power, step, count});
+  return v_add(b, end.items[CORRECTION], end.items[FIRST_TERMS]);
 }
 
 static Val zeta(Builder *b, Val s, Val q) {

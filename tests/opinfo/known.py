@@ -117,6 +117,15 @@ TABLE = [
         dtypes="bf16",
         factor=10,
     ),
+    Looser("module.*Conv*", "a weight's gradient is a long sum that cancels", variants="grad*", factor=5),
+    Gap(
+        "_foreach_norm",
+        "the gradient of the infinity norm looks for an abs in complex64 that equals a norm taken in complex128",
+        dtypes="c64",
+        variants="grad*",
+        when=lambda case: case.index == 17,
+    ),
+    Gap("module.nn.CTCLoss", "the CPU's result changes when concatenated targets are strided", variants="*strided"),
     Gap("to_sparse", "it passes through a sparse tensor, which the device refuses"),
     Gap(
         "grid_sampler_3d",
