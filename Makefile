@@ -10,8 +10,8 @@ override VENV := $(abspath $(VENV))
 export PATH := $(VENV)/bin:$(PATH)
 export PYTHONPATH := $(CURDIR)/python
 # JAX starts libtpu whenever it is installed, and libtpu then asks the cloud's metadata server which machine it is on.
-test test-python bench conformance: export JAX_PLATFORMS := cpu
-test test-python bench conformance: export TPU_SKIP_MDS_QUERY := 1
+test test-python bench conformance conformance-tpu: export JAX_PLATFORMS := cpu
+test test-python bench conformance conformance-tpu: export TPU_SKIP_MDS_QUERY := 1
 
 BIN := $(VENV)/bin
 PIP_INSTALL := $(BIN)/python -m pip install --quiet
@@ -21,7 +21,7 @@ C_FILES := $(shell find src tests -name '*.c')
 CXX_FILES := $(shell find src -name '*.cpp')
 HEADERS := $(shell find src tests -name '*.h')
 
-.PHONY: demo test bench conformance build format lint types test-c test-python test-install clean
+.PHONY: demo test bench conformance conformance-tpu build format lint types test-c test-python test-install clean
 .NOTPARALLEL:
 
 demo: $(INSTALLED)-demo build
@@ -35,6 +35,9 @@ bench: $(INSTALLED)-bench build
 conformance: $(INSTALLED)-dev build
 	$(BIN)/python -m tests.opinfo --dtypes f32,bf16,i64,bool,c64,errors --max-samples 0 \
 	  --jobs $(JOBS) --journal build/conformance.jsonl $(ARGS)
+
+conformance-tpu: $(INSTALLED)-dev build
+	$(BIN)/python -m tests.opinfo.targets $(ARGS)
 
 # Builds the extension into this tree's python/systolic. The lock lets two builds of one tree overlap safely.
 build: build/extension/build.ninja

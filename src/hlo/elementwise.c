@@ -7,6 +7,8 @@ static Val emit_map(Builder *b, const char *name, DType dtype, Val x) {
 
 Val v_cast(Builder *b, Val x, DType dtype) {
   DType from = val_dtype(x);
+  // Poison stays f32, so a cast in two steps would never arrive.
+  if (builder_failed(b)) return val_poison();
   if (from == dtype) return x;
   if (dtype == DTYPE_BOOL) return v_ne(b, v_widen(b, x), v_float(b, dtype_compute(from), 0));
   if (dtype_is_complex(dtype))

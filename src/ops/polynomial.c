@@ -96,7 +96,14 @@ static Val next_hermite_h(Builder *b, Val x, Val k, Val current, Val previous) {
 static Val hermite(Builder *b, Recurrence next, Val x, Val n, Val linear) {
   // The CPU gives up beyond these degrees.
   Val is_too_high = above(b, whole_degree(b, n), is_double(x) ? 512 : 128);
-  return put_where(b, is_too_high, NAN, recur(b, next, x, put_where(b, is_too_high, 0, n), linear));
+  n = put_where(b, is_too_high, 0, n);
+  Val value = recur(b, next, x, n, linear);
+  if (!is_double(x)) {
+    // Near a root the terms cancel. The narrow run only shows where the CPU's overflows.
+    Val wide = recur(b, next, v_cast(b, x, DTYPE_F64), v_cast(b, n, DTYPE_F64), v_cast(b, linear, DTYPE_F64));
+    value = v_select(b, below(b, v_abs(b, value), INFINITY), v_cast(b, wide, val_dtype(x)), value);
+  }
+  return put_where(b, is_too_high, NAN, value);
 }
 
 static Val hermite_h(Builder *b, Val x, Val n) { return hermite(b, next_hermite_h, x, n, v_times(b, x, 2)); }

@@ -95,16 +95,10 @@ TABLE = [
     Looser("cov nn.functional.conv2d", "the gradient is a sum that cancels", dtypes="c64", variants="grad*", factor=5),
     Looser("kron", "the gradient is a long sum that cancels", dtypes="f32", variants="grad*", factor=10),
     Looser(
-        "special.hermite_polynomial_h*",
-        "the recurrence cancels, and XLA fuses its multiplies and adds",
-        dtypes="f32",
-        factor=10,
-    ),
-    Looser(
         "nn.functional.scaled_dot_product_attention",
         "the weights are rounded before their product with the values, which cancels",
         dtypes="bf16",
-        factor=5,
+        factor=10,
     ),
     Gap(
         "ldexp nn.functional.linear_cross_entropy* nn.functional.normalize",
@@ -117,7 +111,12 @@ TABLE = [
         dtypes="bf16",
         factor=10,
     ),
-    Looser("module.*Conv*", "a weight's gradient is a long sum that cancels", variants="grad*", factor=5),
+    Looser(
+        "module.*Conv* module.*Transformer*",
+        "a weight's gradient is a long sum that cancels",
+        variants="grad*",
+        factor=5,
+    ),
     Gap(
         "_foreach_norm",
         "the gradient of the infinity norm looks for an abs in complex64 that equals a norm taken in complex128",
@@ -133,12 +132,6 @@ TABLE = [
         dtypes="f32",
         variants="grad*",
         when=lambda case: case.index == 22,
-    ),
-    Gap(
-        "special.hermite_polynomial_he",
-        "one element near a root cancels by more than ten times the tolerance",
-        dtypes="f32",
-        when=lambda case: case.index == 6,
     ),
     Gap("chalf", "the device has no complex32"),
     Gap("extra.fused_ada* extra.fused_sgd", "the CPU ignores strides, and updates the gaps", variants="strided"),

@@ -1,12 +1,16 @@
 """The seeded slice of the sweep. Unlike the sweep, it passes over the ops that the table does not have."""
 
+import dataclasses
+
 import pytest
 import torch
 
+from systolic.recording import Recording
 from tests.opinfo import catalog, known
 from tests.opinfo.cases import ERRORS, make_cases
 from tests.opinfo.device import Device
 from tests.opinfo.entry import DTYPES
+from tests.opinfo.observe import invoke, place
 from tests.opinfo.runner import check
 from tests.opinfo.selection import cases_reaching_rows, seeded_cases, without_gaps
 
@@ -58,6 +62,26 @@ def test_seeded_cases_under_torch_compile():
 
 def test_error_inputs_raise_what_the_cpu_raises():
     assert_cases_pass(case for entry in catalog.all_entries() for case in without_gaps(make_cases(entry, None)))
+
+
+@pytest.mark.parametrize("dtype", ["u8", "u32", "bool", "f8e5m2", "c128"])
+def test_any_dtype_is_either_lowered_or_refused(dtype):
+    """Whether or not the CPU takes it. Nothing is compiled, so this finds hangs, crashes and internal errors."""
+
+    def cast(tensor):
+        return tensor.detach().to(DTYPES[dtype]) if tensor.is_floating_point() else tensor
+
+    faults, lowered = [], 0
+    for entry in catalog.op_entries():
+        for case in make_cases(entry, torch.float32, variants=("plain",), max_samples=2):
+            changed = dataclasses.replace(case, sample=case.sample.map_tensors(cast))
+            try:
+                Recording(lambda changed=changed: invoke(changed, place(changed, "tpu"))[1])
+                lowered += 1
+            except Exception as error:
+                faults += [f"{entry.name} {changed}: {error}"] if "bug in Systolic" in str(error) else []
+    assert lowered > 100
+    assert faults == []
 
 
 def test_every_known_row_names_an_entry():
