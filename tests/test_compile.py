@@ -151,9 +151,17 @@ def test_changing_python_numbers_share_a_program():
 
 def test_literals_are_constants_and_divide_exactly():
     def function(x):
-        return x.div(49.0, rounding_mode="trunc"), x // 49.0, x % 49.0, x.fmod(49.0), (x / 49.0).long()
+        return (
+            x.div(41.0, rounding_mode="trunc"),
+            x // 41.0,
+            x % 41.0,
+            x.fmod(41.0),
+            (x / 41.0).long(),
+            x.long() / 41,
+            x / torch.full_like(x, 41),
+        )
 
-    x = torch.arange(1.0, 500.0) * 49
+    x = torch.arange(1.0, 500.0) * 41
     with torch.tpu.explain() as explanation:
         assert_same(compiled(function)(x.to("tpu")), function(x), rtol=0, atol=0)
     assert "ui32" not in programs_in(explanation)[0]

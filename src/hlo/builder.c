@@ -144,6 +144,11 @@ Val val_source(Val x, const char *name) {
   return x->instr && x->instr->name && strcmp(x->instr->name, name) == 0 ? x->instr->operands.items[0] : NULL;
 }
 
+bool val_is_constant(Val x) {
+  while (x->instr && x->instr->name && x->instr->operands.count == 1) x = x->instr->operands.items[0];
+  return x->instr && x->instr->name && strcmp(x->instr->name, "stablehlo.constant") == 0;
+}
+
 static Vals copy_vals(Builder *b, Vals vals) {
   return (Vals){vals.count, arena_copy(&b->arena, vals.items, (size_t)vals.count * sizeof(Val))};
 }

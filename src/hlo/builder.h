@@ -79,6 +79,9 @@ Val val_relabel(Builder *b, Val x, Shape shape);
 // The first operand of the instruction that made x, if that instruction has the given name; otherwise NULL.
 Val val_source(Val x, const char *name);
 
+// Whether x is a constant, or made from one by instructions that take nothing else.
+bool val_is_constant(Val x);
+
 // An op's several results; an item may be NULL, for a tensor that is not wanted. val_items also takes a single Val.
 Val val_tuple(Builder *b, Vals items);
 Vals val_items(Builder *b, Val x);

@@ -10,7 +10,7 @@
 #include "hlo/builder.h"
 #include "hlo/number.h"
 
-// Constants (constant.c). All but the last three are scalars.
+// Constants (constant.c). Those that take no shape or tensor are scalars, but for v_table.
 
 Val v_float(Builder *b, DType dtype, double value);
 Val v_int(Builder *b, DType dtype, int64_t value);
@@ -27,6 +27,9 @@ Val v_full(Builder *b, DType dtype, Shape shape, double value);
 Val v_zeros_like(Builder *b, Val x);
 // A vector of the given values, cast to dtype.
 Val v_table(Builder *b, DType dtype, int count, const double *values);
+
+// x, which if it is a constant the compiler is kept from seeing to be one.
+Val v_hide_constant(Builder *b, Val x);
 
 // Elementwise (elementwise.c).
 

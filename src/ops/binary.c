@@ -188,7 +188,6 @@ const OpDef binary_ops[] = {
     {"sub.Tensor|Scalar", lower_sub, NUMBERS, POINTWISE},
     {"rsub.Tensor|Scalar", lower_rsub, NUMBERS, POINTWISE},
     {"mul.Tensor|Scalar", .dtypes = BOOLS | NUMBERS, .binary = v_mul},
-    {"div.Tensor|Scalar", .dtypes = INEXACT, TO_FLOAT, .binary = v_div},
     {"pow.Tensor_Scalar|Tensor_Tensor|Scalar", lower_pow, BOOLS | NUMBERS, POINTWISE},
     {"addcmul", lower_addcmul, NUMBERS, POINTWISE},
     {"addcdiv", lower_addcdiv, INEXACT, POINTWISE},
