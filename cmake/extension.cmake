@@ -32,3 +32,13 @@ configure_file(cmake/_build_info.py.in _build_info.py @ONLY)
 
 install(TARGETS _C systolic-check-worker DESTINATION systolic)
 install(FILES ${PROJECT_BINARY_DIR}/_build_info.py DESTINATION systolic)
+
+# What the tests of the TPU's path load in libtpu's place.
+if(NOT SKBUILD)
+  file(GLOB strict_sources CONFIGURE_DEPENDS tests/strict_plugin/*.c)
+  add_library(strict_plugin MODULE ${strict_sources})
+  target_compile_definitions(strict_plugin PRIVATE _GNU_SOURCE)
+  target_include_directories(strict_plugin SYSTEM PRIVATE ${HOST_PLUGIN_DIR}/include)
+  target_link_libraries(strict_plugin PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+  set_target_properties(strict_plugin PROPERTIES OUTPUT_NAME tpu-strict)
+endif()

@@ -1,6 +1,7 @@
 """Choosing a runtime, finding its plugin and reading variables, against a fake sysfs."""
 
 import importlib.util
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -8,7 +9,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from systolic import _env, _platform
+from systolic import _env, _hardware, _platform
+from tests.fake_machine import FakeMachine
 
 TPU = _platform.Choice("tpu", "a test asked")
 HOST = _platform.Choice("host", "a test asked")
@@ -21,54 +23,90 @@ def plain_machine(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch.version", SimpleNamespace(cuda=None))
 
 
-def add_pci_device(root, address, vendor, device):
-    directory = root / "sys/bus/pci/devices" / address
-    directory.mkdir(parents=True)
-    (directory / "vendor").write_text(f"{vendor}\n")
-    (directory / "device").write_text(f"{device}\n")
+@pytest.fixture
+def machine(tmp_path, monkeypatch):
+    monkeypatch.setattr(_hardware, "ROOT", tmp_path)
+    return FakeMachine(tmp_path)
 
 
-def add_gpu(root):
-    (root / "dev").mkdir()
-    (root / "dev/nvidia0").touch()
+def test_only_tpus_count_among_pci_devices(machine):
+    assert _platform.choose() == ("host", "no TPU was found")
+    machine.add_pci_device("0x0042")  # Google's network card
+    machine.add_pci_device("0x0063", vendor="0x8086")
+    (machine.root / "sys/bus/pci/devices/unreadable").mkdir()
+    assert _platform.choose().kind == "host"
+    machine.add_pci_device("0x006f")
+    assert _platform.choose() == ("tpu", "this machine has a TPU v6e")
 
 
-def test_only_tpus_count_among_pci_devices(tmp_path):
-    assert _platform.choose(tmp_path) == ("host", "no TPU was found")
-    add_pci_device(tmp_path, "0000:00:04.0", "0x1ae0", "0x0042")  # Google's network card
-    add_pci_device(tmp_path, "0000:00:05.0", "0x8086", "0x0063")
-    (tmp_path / "sys/bus/pci/devices/unreadable").mkdir()
-    assert _platform.choose(tmp_path).kind == "host"
-    add_pci_device(tmp_path, "0000:00:06.0", "0x1ae0", "0x006f")
-    assert _platform.choose(tmp_path) == ("tpu", "found a TPU v6e")
+@pytest.mark.parametrize(
+    ("device", "name"),
+    [("0x0063", "v5e"), ("0x0062", "v5p"), ("0x006f", "v6e"), ("0x0076", "v7"), ("0x007c", "v8t"), ("0x0083", "v8i")],
+)
+def test_each_generation_is_found(machine, device, name):
+    nodes = [machine.add_pci_device(device) for _ in range(2)]
+    machine.add_pci_device(device, has_node=False)
+    assert [(tpu.name, tpu.node) for tpu in _hardware.usable_tpus()] == [(f"TPU {name}", node) for node in nodes]
 
 
-def test_the_variable_overrides_the_hardware(tmp_path, monkeypatch):
+@pytest.mark.parametrize("device", ["0x0027", "0x005e"])
+def test_an_old_chip_is_an_error_and_not_a_move_to_the_host(machine, device):
+    machine.add_pci_device(device)
+    assert _platform.choose().kind == "tpu"
+    with pytest.raises(RuntimeError, match=r"TPU v[24].*does not support. Use one of v5e.*PLATFORM=host"):
+        _hardware.usable_tpus()
+
+
+def test_a_device_out_of_reach_names_the_fix(machine, monkeypatch):
+    node = machine.add_pci_device(has_node=False)
+    with pytest.raises(RuntimeError, match=r"no file for it\. Start a container with --privileged"):
+        _hardware.usable_tpus()
+    node.symlink_to("/dev/null")
+    # File modes would not stop a test that runs as root.
+    monkeypatch.setattr(os, "access", lambda path, mode: False)
+    with pytest.raises(RuntimeError, match=f"no permission to read and write {node}.*chmod"):
+        _hardware.usable_tpus()
+
+
+def test_devices_that_are_all_held_name_their_holders(machine):
+    first, second = machine.add_pci_device(), machine.add_pci_device()
+    machine.add_process(1, "init", "/dev/null")
+    machine.add_process(4242, "jupyter", first)
+    assert len(_hardware.usable_tpus()) == 2
+    machine.add_process(4343, "python3", second)
+    with pytest.raises(RuntimeError, match=rf"in use by another process.*process 4242 \(jupyter\) holds {first}"):
+        _hardware.usable_tpus()
+
+
+def test_the_variable_overrides_the_hardware(machine, monkeypatch):
     monkeypatch.setenv("TORCH_TPU_PLATFORM", "TPU")
-    assert _platform.choose(tmp_path).kind == "tpu"
-    add_pci_device(tmp_path, "0000:00:06.0", "0x1ae0", "0x0063")
+    assert _platform.choose().kind == "tpu"
+    machine.add_pci_device()
     monkeypatch.setenv("TORCH_TPU_PLATFORM", " host ")
-    assert _platform.choose(tmp_path).kind == "host"
+    assert _platform.choose().kind == "host"
     monkeypatch.setenv("TORCH_TPU_PLATFORM", "off")
-    assert _platform.choose(tmp_path) is None
+    assert _platform.choose() is None
     monkeypatch.setenv("TORCH_TPU_PLATFORM", "gpu")
     with pytest.raises(ValueError, match="TORCH_TPU_PLATFORM must be one of auto, tpu, host, off, but got 'gpu'"):
-        _platform.choose(tmp_path)
+        _platform.choose()
 
 
-def test_a_usable_gpu_stays_the_accelerator(tmp_path, monkeypatch):
-    add_gpu(tmp_path)
-    assert _platform.choose(tmp_path).kind == "host"
+def test_a_usable_gpu_stays_the_accelerator(machine, monkeypatch):
     sys.modules["torch.version"].cuda = "13.0"
-    assert _platform.choose(tmp_path) is None
-    assert _platform.choose(tmp_path / "no-gpu").kind == "host"
+    assert _platform.choose().kind == "host"
+    (machine.root / "dev").mkdir()
+    (machine.root / "dev/nvidia0").touch()
+    sys.modules["torch.version"].cuda = None
+    assert _platform.choose().kind == "host"
+    sys.modules["torch.version"].cuda = "13.0"
+    assert _platform.choose() is None
     for hidden in ("", "-1"):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", hidden)
-        assert _platform.choose(tmp_path).kind == "host"
+        assert _platform.choose().kind == "host"
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
-    assert _platform.choose(tmp_path) is None
-    add_pci_device(tmp_path, "0000:00:06.0", "0x1ae0", "0x0063")
-    assert _platform.choose(tmp_path).kind == "tpu"
+    assert _platform.choose() is None
+    machine.add_pci_device()
+    assert _platform.choose().kind == "tpu"
 
 
 def test_plugins_are_found_without_importing_anything_heavy():

@@ -1,5 +1,6 @@
 """The `torch.backends` entry point. It only registers: it loads no plugin and starts no thread."""
 
+import importlib.util
 import sys
 import warnings
 
@@ -11,12 +12,27 @@ def autoload() -> None:
     try:
         choice = _platform.choose()
         if choice is not None:
-            _check_torch()
-            from systolic import _registration
-
-            _registration.register(choice)
+            register(choice)
     except Exception as error:
         warnings.warn(f'Systolic did not register the device "tpu": {error}', RuntimeWarning, stacklevel=1)
+
+
+def register(choice: _platform.Choice) -> None:
+    """Raises RuntimeError, with the fix, if this installation cannot."""
+    _check_rival(choice)
+    _check_torch()
+    from systolic import _registration
+
+    _registration.register(choice)
+
+
+def _check_rival(choice: _platform.Choice) -> None:
+    # TorchTPU registers only where there is a TPU, and whichever of the two came second would fail.
+    if choice.kind == "tpu" and importlib.util.find_spec("torch_tpu") is not None:
+        raise RuntimeError(
+            "TorchTPU is installed as well, and provides the same device. To use Systolic, run `pip uninstall "
+            "torch-tpu`. To use TorchTPU without this warning, set TORCH_TPU_PLATFORM=off"
+        )
 
 
 def _check_torch() -> None:

@@ -9,22 +9,9 @@ import sys
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from systolic import _env
+from systolic import _env, _hardware
 
-_GOOGLE_VENDOR_ID = "0x1ae0"
-# Google's virtual network and disk controllers have the same vendor id.
-_TPU_BY_DEVICE_ID = {
-    "0x0027": "TPU v2 or v3",
-    "0x005e": "TPU v4",
-    "0x0062": "TPU v5p",
-    "0x0063": "TPU v5e",
-    "0x006f": "TPU v6e",
-    "0x0076": "TPU v7",
-    "0x007c": "TPU v8t",
-    "0x0083": "TPU v8i",
-}
 _PLATFORMS = ("auto", "tpu", "host", "off")
-_ROOT = Path("/")
 
 
 class Choice(NamedTuple):
@@ -34,8 +21,8 @@ class Choice(NamedTuple):
     reason: str
 
 
-def choose(root: Path = _ROOT) -> Choice | None:
-    """The runtime for this process, or None to leave the device unregistered. `root` holds `sys` and `dev`."""
+def choose() -> Choice | None:
+    """The runtime for this process, or None to leave the device unregistered."""
     value = _env.text("TORCH_TPU_PLATFORM") or "auto"
     platform = value.lower()
     if platform not in _PLATFORMS:
@@ -46,21 +33,9 @@ def choose(root: Path = _ROOT) -> Choice | None:
         return Choice("tpu", "TORCH_TPU_PLATFORM is tpu")
     if platform == "host":
         return Choice("host", "TORCH_TPU_PLATFORM is host")
-    if tpus := find_tpus(root):
-        return Choice("tpu", f"found a {tpus[0]}")
-    return None if _torch_has_gpu(root) else Choice("host", "no TPU was found")
-
-
-def find_tpus(root: Path = _ROOT) -> list[str]:
-    """The name of each TPU device on the PCI bus.
-
-    One that the process may not open still counts: that must be an error, not a quiet move to the host.
-    """
-    return [
-        name
-        for device in sorted((root / "sys/bus/pci/devices").glob("*"))
-        if _read(device / "vendor") == _GOOGLE_VENDOR_ID and (name := _TPU_BY_DEVICE_ID.get(_read(device / "device")))
-    ]
+    if tpus := _hardware.find_tpus():
+        return Choice("tpu", f"this machine has a {tpus[0].name}")
+    return None if _torch_has_gpu(_hardware.ROOT) else Choice("host", "no TPU was found")
 
 
 def plugin_path(choice: Choice) -> str:
@@ -76,16 +51,9 @@ def plugin_path(choice: Choice) -> str:
 
 
 def libtpu_path() -> str:
-    """The libtpu that compiles for check targets. Raises RuntimeError, with the fix, if there is none."""
+    """The libtpu that compiles offline. Raises RuntimeError, with the fix, if there is none."""
     named = _named_plugin() if _names_libtpu() else None
     return named or _packaged_libtpu("Compiling for a TPU needs libtpu, which")
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text().strip()
-    except OSError:
-        return ""
 
 
 def _torch_has_gpu(root: Path) -> bool:

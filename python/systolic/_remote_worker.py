@@ -91,8 +91,8 @@ class Worker:
         self._downloading = futures.ThreadPoolExecutor(32)
         self._uploading = futures.ThreadPoolExecutor(8)
         self._uploads: set[futures.Future[None]] = set()
-        # A process has one compiler, and so one folder, which its first request names.
-        self._folder: futures.Future[Folder] | None = None
+        # There are several only in a process that warms the cache for other machines.
+        self._folders: dict[str, futures.Future[Folder]] = {}
         self._listing_deadline = 0.0
         self._patience = timeout
         self._complained = threading.Lock()
@@ -107,13 +107,13 @@ class Worker:
             if not request:
                 break
             verb, folder, name = request.decode().split()
-            if self._folder is None:
-                self._folder = self._downloading.submit(Folder, self._url, folder)
+            if folder not in self._folders:
+                self._folders[folder] = self._downloading.submit(Folder, self._url, folder)
                 self._listing_deadline = time.monotonic() + self._timeout
             if verb == "fetch":
-                self._answering.submit(self._answer, name, socket.socket(fileno=descriptors[0]))
+                self._answering.submit(self._answer, folder, name, socket.socket(fileno=descriptors[0]))
             else:
-                upload = self._uploading.submit(self._upload, name, replace=verb == "upload")
+                upload = self._uploading.submit(self._upload, folder, name, replace=verb == "upload")
                 self._uploads.add(upload)
                 upload.add_done_callback(self._uploads.discard)
         self._flush()
@@ -123,25 +123,24 @@ class Worker:
             with contextlib.suppress(OSError):
                 self._core.send((str(trouble) or repr(trouble)).encode(errors="replace")[:1000])
 
-    def _wait_for_folder(self) -> Folder | None:
+    def _wait_for_folder(self, name: str) -> Folder | None:
         """None if the store has failed or is late. One that is late is used from when it does answer."""
-        assert self._folder is not None
-        if not futures.wait([self._folder], self._listing_deadline - time.monotonic()).done:
+        listing = self._folders[name]
+        if not futures.wait([listing], self._listing_deadline - time.monotonic()).done:
             self._complain(f"the store did not answer within {self._timeout:g} s")
-        elif failure := self._folder.exception():
+        elif failure := listing.exception():
             self._complain(failure)
         else:
-            return self._folder.result()
+            return listing.result()
         return None
 
-    def _answer(self, name: str, channel: socket.socket) -> None:
+    def _answer(self, folder: str, name: str, channel: socket.socket) -> None:
         with channel, contextlib.suppress(OSError):
-            channel.sendall(self._fetch(name))
+            channel.sendall(self._fetch(self._wait_for_folder(folder), name))
             # Closing would not end the stream if the core's process was forked while it held this end.
             channel.shutdown(socket.SHUT_WR)
 
-    def _fetch(self, name: str) -> bytes:
-        folder = self._wait_for_folder()
+    def _fetch(self, folder: Folder | None, name: str) -> bytes:
         if folder is None or self._patience <= 0:
             return b""
         size = folder.sizes.get(name)
@@ -159,10 +158,9 @@ class Worker:
         self._complain(failure)
         return b""
 
-    def _upload(self, name: str, *, replace: bool) -> None:
-        assert self._folder is not None
+    def _upload(self, folder_name: str, name: str, *, replace: bool) -> None:
         try:
-            folder = self._folder.result()
+            folder = self._folders[folder_name].result()
             if self._patience <= 0 or (name in folder.sizes and not replace):
                 return
             try:
@@ -175,7 +173,7 @@ class Worker:
 
     def _flush(self) -> None:
         end = time.monotonic() + self._timeout
-        if not self._uploads or self._patience <= 0 or self._wait_for_folder() is None:
+        if not self._uploads or self._patience <= 0 or not all(map(self._wait_for_folder, self._folders)):
             return
         if unfinished := futures.wait(self._uploads.copy(), end - time.monotonic()).not_done:
             self._complain(f"{len(unfinished)} uploads did not finish within {self._timeout:g} s of exit")

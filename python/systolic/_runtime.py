@@ -1,13 +1,18 @@
 """Starts the runtime, at the first use of the device."""
 
 import atexit
+import contextlib
+import functools
+import os
+import re
 import sys
 import threading
+from collections.abc import Iterator
 from pathlib import Path
 
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from systolic import _C, _cache, _env, _explain, _platform
+from systolic import _C, _cache, _env, _explain, _hardware, _platform
 
 _HOST_NOTICE = (
     'Systolic: device "tpu" is running on this machine\'s CPU, through XLA, because {reason}. '
@@ -38,7 +43,7 @@ def choice() -> _platform.Choice:
     return _choice
 
 
-def start() -> None:
+def start(*, announces: bool = True) -> None:
     """Does nothing once it has succeeded. After a failure, the next use tries again."""
     with _lock:
         if _C.is_started():
@@ -46,16 +51,47 @@ def start() -> None:
         if _deferred_error is not None:
             raise _deferred_error
         _explain.read_environment()
+        tpus = _hardware.usable_tpus() if _choice.kind == "tpu" else []
         plugin = _platform.plugin_path(_choice)
         _C.configure_cache(*_cache.settings())
-        _configure_checks()
+        if _env.text("TORCH_TPU_CHECK_TARGET") or _env.flag("TORCH_TPU_WARM_CACHE", False):
+            configure_offline_compiler()
         checks_indices = _env.flag("TORCH_TPU_ENABLE_DEBUG_CHECKS", True)
         emulates_precision = _choice.kind == "host" and _env.flag("TORCH_TPU_EMULATE_PRECISION", False)
-        _C.start(plugin, checks_indices, emulates_precision, _env.byte_count("TORCH_TPU_MEMORY_LIMIT", 0))
+        memory_limit = _env.byte_count("TORCH_TPU_MEMORY_LIMIT", 0)
+        with _starting_tpu(plugin, tpus) if _choice.kind == "tpu" else contextlib.nullcontext():
+            _C.start(plugin, checks_indices, emulates_precision, memory_limit)
         atexit.register(_shut_down)
         register_optimizer_step_post_hook(_after_optimizer_step)
-        if _choice.kind == "host" and _C.runtime_info()[0] == "cpu":
+        if announces and _choice.kind == "host" and _C.runtime_info()[0] == "cpu":
             print(_HOST_NOTICE.format(reason=_choice.reason), file=sys.stderr)
+
+
+@contextlib.contextmanager
+def _starting_tpu(plugin: str, tpus: list[_hardware.Tpu]) -> Iterator[None]:
+    from systolic import _libtpu
+
+    _libtpu.check_version(plugin)
+    variables = _libtpu.environment(os.environ, tpus)
+    earlier = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
+    try:
+        yield
+    except RuntimeError as error:
+        if re.search("already in use|resource busy", str(error)):
+            raise RuntimeError(f"{_hardware.describe_holders(_hardware.holders(tpus))}\n{error}") from None
+        if not tpus:
+            raise RuntimeError(
+                f"{_choice.reason}, but no TPU is on the PCI bus. Unset it to run on the CPU.\n{error}"
+            ) from None
+        raise
+    finally:
+        # libtpu has read them. A child process must choose its own device, not inherit ours.
+        for name, value in earlier.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value
 
 
 def _shut_down() -> None:
@@ -69,11 +105,19 @@ def _shut_down() -> None:
     _C.shut_down(waits)
 
 
-def _configure_checks() -> None:
-    targets = _env.text("TORCH_TPU_CHECK_TARGET")
-    if targets is not None:
-        worker = Path(_C.__file__).with_name("systolic-check-worker")
-        _C.configure_checks(targets, str(worker), _platform.libtpu_path())
+@functools.cache
+def configure_offline_compiler() -> None:
+    """Tells the core where libtpu is, and the targets for which each program is to be compiled as well."""
+    from systolic import _libtpu
+
+    targets, warms = _env.text("TORCH_TPU_CHECK_TARGET"), _env.flag("TORCH_TPU_WARM_CACHE", False)
+    if warms and targets is None:
+        raise ValueError(
+            "TORCH_TPU_WARM_CACHE needs TORCH_TPU_CHECK_TARGET, such as v6e-1, to say which chips it is for"
+        )
+    libtpu = _platform.libtpu_path()
+    _libtpu.check_version(libtpu)
+    _C.configure_checks(targets, warms, str(Path(_C.__file__).with_name("systolic-check-worker")), libtpu)
 
 
 def _after_optimizer_step(*_: object) -> None:

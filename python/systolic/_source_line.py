@@ -44,6 +44,11 @@ def in_stack_trace(trace: str) -> SourceLine:
     return SourceLine(*user, library, is_direct=False)
 
 
+def is_users(file: str) -> bool:
+    """Whether the file is neither ours, nor PyTorch's, nor an installed library's."""
+    return not file.startswith(_BACKEND_DIRECTORIES + _LIBRARY_DIRECTORIES)
+
+
 def _backward_caller() -> FrameType | None:
     frames = sys._current_frames().values()
     return next((frame for frame in frames if frame.f_code.co_name == "_engine_run_backward"), None)

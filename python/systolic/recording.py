@@ -40,4 +40,4 @@ class Recording:
     @property
     def stablehlo(self) -> str:
         """The program's text."""
-        return self._native.stablehlo(False)
+        return self._native.stablehlo(_C.PRINT_PLAIN)

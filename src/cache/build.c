@@ -68,7 +68,7 @@ static Error *compile(const Text *stablehlo, const CompileOptions *options, Buil
 
 static Error *find_or_compile(const Text *stablehlo, const CompileOptions *options, Build *build) {
   if (!disk_is_on()) return compile(stablehlo, options, build);
-  EntryId id = {ENTRY_PROGRAM, loaded_program_key(stablehlo, options)};
+  EntryId id = {ENTRY_PROGRAM, loaded_program_key(stablehlo, options), runtime_compiler_identity()};
   // A hit takes no claim, so that the processes of a warm job do not queue behind each other.
   if (load_from_disk(id, build)) return NULL;
 
@@ -82,11 +82,11 @@ static Error *find_or_compile(const Text *stablehlo, const CompileOptions *optio
   return error;
 }
 
-static bool was_accepted(EntryId id) {
+static bool is_on_disk(EntryId id) {
   Text entry = {0};
-  bool accepted = disk_read(id, &entry) && entry_payload(&entry, id, &(size_t){0});
+  bool is_whole = disk_read(id, &entry) && entry_payload(&entry, id, &(size_t){0});
   text_destroy(&entry);
-  return accepted;
+  return is_whole;
 }
 
 static void remember_acceptance(EntryId id) {
@@ -97,24 +97,62 @@ static void remember_acceptance(EntryId id) {
   text_destroy(&entry);
 }
 
-static Error *check(const Text *stablehlo, const CompileOptions *options, const CheckSettings *checks,
-                    const OfflineTarget *target, Build *build) {
-  EntryId id = {ENTRY_ACCEPTANCE, check_key(checks, target, stablehlo, options)};
+static Error *check(const OfflineJob *job, bool *was_known) {
+  EntryId id = {ENTRY_ACCEPTANCE, offline_verdict_key(job)};
   disk_claim(id, &interrupted);
-  bool known = was_accepted(id);
-  Error *refusal = known ? NULL : check_compile(checks, target, stablehlo, options);
-  if (known) {
-    build->check_hits++;
-  } else if (!refusal) {
-    build->checks++;
-    remember_acceptance(id);
-  }
+  *was_known = is_on_disk(id);
+  Error *refusal = *was_known ? NULL : check_compile(job);
+  if (!*was_known && !refusal) remember_acceptance(id);
   disk_unclaim(id);
   return refusal;
 }
 
+static Error *compile_offline_and_save(const OfflineJob *job, EntryId id) {
+  Message reply = {0};
+  offline_compile(job, FIELD_EXECUTABLE, &reply);
+  Error *error = offline_error(job, &reply);
+  if (!error) {
+    size_t count = 0;
+    const char *executable = message_field(&reply, FIELD_EXECUTABLE, &count);
+    Text entry = {0};
+    entry_begin(&entry);
+    text_append_bytes(&entry, executable, count);
+    entry_seal(&entry, id);
+    if (!disk_write(id, &entry))
+      error = error_create(ERR_RUNTIME,
+                           "the cache has no room for a program of %zu bytes, or cannot be written; see "
+                           "TORCH_TPU_CACHE_MAX_BYTES and TORCH_TPU_CACHE_DIR",
+                           count);
+    text_destroy(&entry);
+  }
+  message_destroy(&reply);
+  return error;
+}
+
+Error *build_ahead(OfflineJob job, bool *was_known) {
+  if (!disk_is_on())
+    return error_create(ERR_RUNTIME, "there is no cache to warm; `python -m systolic cache` tells why it is off");
+  job.target = offline_target_one_chip(job.target);
+  EntryId id = {ENTRY_PROGRAM, offline_program_key(&job), offline_compiler_identity(&job)};
+  disk_claim(id, &interrupted);
+  *was_known = is_on_disk(id);
+  Error *error = *was_known ? NULL : compile_offline_and_save(&job, id);
+  if (!error) remote_offer(id);
+  disk_unclaim(id);
+  return error;
+}
+
+bool build_is_on_disk(const Text *stablehlo, const CompileOptions *options) {
+  return disk_is_on() && disk_has((EntryId){ENTRY_PROGRAM, loaded_program_key(stablehlo, options)});
+}
+
 Error *build_program(const Text *stablehlo, const CompileOptions *options, const CheckSettings *checks, Build *build) {
   TRY(find_or_compile(stablehlo, options, build));
-  for (int i = 0; i < checks->target_count; i++) TRY(check(stablehlo, options, checks, checks->targets[i], build));
+  for (int i = 0; i < checks->target_count; i++) {
+    OfflineJob job = {checks->launch, checks->targets[i], stablehlo, options};
+    bool was_known = false;
+    TRY(checks->warms ? build_ahead(job, &was_known) : check(&job, &was_known));
+    *(was_known ? &build->check_hits : &build->checks) += 1;
+  }
   return NULL;
 }

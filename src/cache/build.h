@@ -15,6 +15,11 @@ typedef struct {
 MUST_USE Error *build_program(const Text *stablehlo, const CompileOptions *options, const CheckSettings *checks,
                               Build *build);
 
+// Whether tier 2 seems to have the program. It does not block.
+bool build_is_on_disk(const Text *stablehlo, const CompileOptions *options);
+// Puts the program in tiers 2 and 3, where a process that runs alone on one of the target's chips will look for it.
+MUST_USE Error *build_ahead(OfflineJob job, bool *was_known);
+
 // Between these two calls, a build that would wait for another process fails instead.
 void builds_interrupt(void);
 void builds_resume(void);

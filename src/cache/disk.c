@@ -93,6 +93,8 @@ static bool is_trusted(int file) {
          (status.st_uid == geteuid() || status.st_uid == disk.owner || status.st_uid == 0);
 }
 
+bool disk_has(EntryId id) { return disk_is_on() && faccessat(disk.directory, entry_name(id).text, R_OK, 0) == 0; }
+
 bool disk_read(EntryId id, Text *entry) {
   if (!disk_is_on()) return false;
   int file = openat(disk.directory, entry_name(id).text, O_RDONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC);

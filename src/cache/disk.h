@@ -13,6 +13,8 @@ void disk_open(const char *path, int64_t max_bytes);
 void disk_close(void);
 bool disk_is_on(void);
 
+// Whether there is such a file, whole or not.
+bool disk_has(EntryId id);
 // Appends the file's bytes, which the caller must verify, and marks it as recently used. False if there is none.
 bool disk_read(EntryId id, Text *entry);
 // Readers see all of the entry or none. False if it was not stored.

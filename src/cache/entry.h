@@ -14,6 +14,7 @@ typedef enum {
 typedef struct {
   EntryKind kind;
   Fingerprint key;
+  Fingerprint compiler;  // of a program, which tier 3 files by it
 } EntryId;
 
 // Its file's name, in every tier.

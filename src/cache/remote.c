@@ -10,7 +10,6 @@
 #include "base/child.h"
 #include "base/clock.h"
 #include "base/warning.h"
-#include "pjrt/program.h"
 
 // The worker keeps far shorter limits on the store. These are for a worker that has itself stopped responding.
 enum { SEND_SECONDS = 10, FETCH_SECONDS = 600, FLUSH_SECONDS = 120 };
@@ -74,8 +73,7 @@ static bool send_request(const char *verb, EntryId id, int descriptor) {
   if (!usable) return false;
   // A folder for each compiler keeps the worker's listing of the store short.
   char request[128];
-  int length = snprintf(request, sizeof request, "%s %016" PRIx64 " %s", verb, runtime_compiler_identity().low,
-                        entry_name(id).text);
+  int length = snprintf(request, sizeof request, "%s %016" PRIx64 " %s", verb, id.compiler.low, entry_name(id).text);
   struct msghdr message = {.msg_iov = &(struct iovec){request, (size_t)length}, .msg_iovlen = 1};
   _Alignas(struct cmsghdr) char control[CMSG_SPACE(sizeof descriptor)] = {0};
   if (descriptor >= 0) {

@@ -23,6 +23,7 @@ typedef struct {
   Recorder *recorder;     // the innermost, or NULL
   bool gathers;           // within a compiled graph, whose ops wait for its end to be cut together
   bool is_deterministic;  // which programs run must not depend on the compiler's speed
+  int site;               // for a recorder's nodes; see builder_swap_site
 } Scope;
 
 // Called about ten times a second by a thread that waits, with no lock held. Returning false ends the wait with
@@ -35,7 +36,8 @@ int64_t graph_memory_limit(void);
 bool graph_is_started(void);
 // True in a child that was forked after the start, where the device cannot be used.
 bool graph_is_forked(void);
-// For process exit: drops the launches that still wait for a compile, and waits for those that run.
+// For process exit: drops the launches that still wait for a compile, and waits for those that run. A TPU is given
+// back when the C library exits.
 void graph_shutdown(void);
 // For a process that is dying: waits for nothing. The plugin's destructors would race with its running work, so if
 // there is any left when the C library exits, they are skipped.
@@ -129,6 +131,7 @@ typedef struct {
   int64_t padding_faults;  // lowerings that failed for padded sizes, and were redone for fixed ones
   int64_t out_of_memory;
   Gauge bytes, blocks;  // of buffers, padding included, and of unwritten storages
+  Gauge reserved;       // the same bytes, or what the device's allocator reports if that is more
 } GraphStats;
 GraphStats graph_stats(void);
 // Waits until each queued launch has its buffers, so that the gauges do not depend on the compiler's speed.

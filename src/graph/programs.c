@@ -2,6 +2,7 @@
 
 #include "base/map.h"
 #include "base/mappings.h"
+#include "cache/build.h"
 #include "graph/births.h"
 #include "graph/events.h"
 #include "graph/history.h"
@@ -135,11 +136,12 @@ static Error *create(const Subgraph *subgraph, const Request *request, bool is_s
   program->number = ++graph.stats.programs;
   program->group = group;
   program->birthplace = subgraph->inputs.count ? 0 : birthplace_of(group);
-  program->is_bypassable = !generality && !is_steady && request->can_bypass && request->can_bypass(subgraph);
   report(subgraph, request, program, is_steady, &stablehlo);
   make_room_for(&stablehlo);
   const CompileOptions *options = request->options;
   if (subgraph_compiled_graph(subgraph)) options = compile_options_for_compiled_graph(options);
+  program->is_bypassable = !generality && !is_steady && request->can_bypass && request->can_bypass(subgraph) &&
+                           !build_is_on_disk(&stablehlo, options);
   program->executable =
       executable_request(&stablehlo, options, program->is_bypassable ? PRIORITY_BACKGROUND : PRIORITY_AWAITED);
   file(program, key_of(subgraph, request->options, program->formulas ? KEY_PHYSICAL : KEY_EXACT));

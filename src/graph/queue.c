@@ -2,12 +2,13 @@
 
 #include <stdatomic.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "base/clock.h"
 #include "graph/state.h"
 #include "graph/status.h"
 
-enum { MOST_QUEUED = 4096, MOST_QUEUED_UPLOAD_BYTES = 128 << 20 };
+enum { MOST_QUEUED = 4096, MOST_QUEUED_UPLOAD_BYTES = 128 << 20, ROOM_POLL_MICROSECONDS = 200 };
 
 struct Marker {
   atomic_int references, awaited;
@@ -146,6 +147,24 @@ static void retire_finished(void) {
   }
 }
 
+// Memory that running programs still use comes back only when they end. This polls, because graph_wait's hook must not
+// be called on a compiler's thread.
+static Error *execute_once_there_is_room(Launch *launch) {
+  for (bool is_last_try = !in_flight.oldest;; is_last_try = true) {
+    graph_leave();
+    Error *error = execute(launch);
+    graph_lock();
+    if (!error || error->kind != ERR_OUT_OF_MEMORY) return error;
+    if (is_last_try) return explain_out_of_memory(error);
+    error_destroy(error);
+    while (retire_finished(), in_flight.oldest) {
+      graph_leave();
+      usleep(ROOM_POLL_MICROSECONDS);
+      graph_lock();
+    }
+  }
+}
+
 static void run_launch(Launch *launch) {
   Program *program = launch->program;
   Failure *failure = NULL;
@@ -154,12 +173,7 @@ static void run_launch(Launch *launch) {
     if (!failure && launch->inputs[i]->failure) failure = failure_retain(launch->inputs[i]->failure);
   }
   Error *error = failure ? NULL : check_room_for(launch->added_bytes);
-  if (!failure && !error) {
-    graph_leave();
-    error = execute(launch);
-    graph_lock();
-    graph.stats.out_of_memory += error && error->kind == ERR_OUT_OF_MEMORY;
-  }
+  if (!failure && !error) error = execute_once_there_is_room(launch);
   if (error) failure = failure_create(error);
 
   // Inputs go first, so that the gauges do not count a donated buffer twice.

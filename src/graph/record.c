@@ -24,9 +24,10 @@ static void shape_unwritten(const Tensor *tensor) {
   storage->geometry = geometry_create_flat(dtype, storage->bytes / dtype_size(dtype));
 }
 
-static void assign_roles(const Recorder *recorder, const Node *node) {
+static void annotate_recorded(const Scope *scope, Node *node) {
+  node->site = scope->site;
   int count = node->plan->number_count;
-  for (int i = 0; recorder_takes_literals(recorder) && i < count; i++) node->numbers[i].role = NUMBER_LITERAL;
+  for (int i = 0; recorder_takes_literals(scope->recorder) && i < count; i++) node->numbers[i].role = NUMBER_LITERAL;
   if (node->plan->op->flags & RANDOM) node->numbers[count - 1].role = NUMBER_KEY;
 }
 
@@ -53,7 +54,7 @@ static Error *record(const Scope *scope, const Call *call, Plan **plan, Node **n
   }
   for (int i = 0; i < (*plan)->input_count; i++) VECTOR_PUSH(inputs, call->tensors[(*plan)->inputs[i]].storage->value);
   *node = has_tensors ? node_create(*plan, inputs.items, call->numbers, recorder_id(scope->recorder)) : NULL;
-  if (*node && scope->recorder) assign_roles(scope->recorder, *node);
+  if (*node && scope->recorder) annotate_recorded(scope, *node);
   if (*node && !scope->recorder) policy_note_node(*plan, bytes);
   return NULL;
 }

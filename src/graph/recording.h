@@ -31,8 +31,14 @@ MUST_USE Error *recording_prepare(const Scope *scope, Recording *recording, cons
 MUST_USE Error *recording_control(const Scope *scope, CompositeKind kind, Recording *const *blocks, int operand_count,
                                   const Tensor *operands, int carry_count, Results *results);
 
-// The program, whose parameters are the placeholders, the captured tensors and the run-time scalars. A portable one
-// checks no indices, and so has no status word; it is refused if it needs scalars.
-MUST_USE Error *recording_print(const Recording *recording, bool is_portable, Text *stablehlo);
+// The parameters of all but the last are the placeholders, the captured tensors and the run-time scalars.
+typedef enum {
+  PRINT_PLAIN,
+  PRINT_PORTABLE,  // checks no indices, and so has no status word; refused if it needs scalars
+  PRINT_FOR_TPU,   // donates the parameters that it changes
+  PRINT_LOCATED,   // the same, with sites
+  PRINT_LAUNCHED,  // exactly what a first call would have a TPU compile; empty if that is nothing
+} PrintForm;
+MUST_USE Error *recording_print(const Recording *recording, PrintForm form, Text *stablehlo);
 // Appends a copy of each captured tensor.
 MUST_USE Error *recording_captures(const Recording *recording, Results *results);

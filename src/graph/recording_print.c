@@ -23,38 +23,65 @@ static Error *check_captures(const Recording *recording) {
   return NULL;
 }
 
-// Takes the geometry.
-static void add_input(Subgraph *subgraph, Geometry *geometry) {
+static bool has_dataless_captures(const Recording *recording) {
+  Error *error = check_captures(recording);
+  bool has_some = error;
+  error_destroy(error);
+  return has_some;
+}
+
+static void add_input(const Recording *recording, int input, bool donates, Subgraph *subgraph) {
+  int capture = input - recording->parameters.count;
+  Geometry *geometry = capture < 0 ? geometry_retain(recording->parameters.items[input].geometry)
+                                   : geometry_for(recording->captures.items[capture]);
   VECTOR_PUSH(subgraph->inputs, value_create(form_of_view(&geometry->view, 0, NULL), NULL));
-  VECTOR_PUSH(subgraph->donated, false);
+  VECTOR_PUSH(subgraph->donated, donates && capture < 0 && recording->parameters.items[input].is_changed);
   geometry_release(geometry);
 }
 
-static Error *print(const Recording *recording, bool is_portable, Text *stablehlo) {
-  TRY(check_captures(recording));
-  Subgraph subgraph = {recording->block};
-  for (int i = 0; i < recording->parameters.count; i++)
-    add_input(&subgraph, geometry_retain(recording->parameters.items[i].geometry));
-  for (int i = 0; i < recording->captures.count; i++) add_input(&subgraph, geometry_for(recording->captures.items[i]));
+// A cut takes the plan's own inputs and results, in its order.
+static void wire_as_cut(const Recording *recording, Subgraph *subgraph) {
+  Block *block = &subgraph->block;
+  block->input_count = block->operands.count;
+  for (int i = 0; i < block->operands.count; i++) {
+    add_input(recording, -1 - block->operands.items[i], true, subgraph);
+    block->operands.items[i] = -1 - i;
+  }
+  block->outputs.count = 0;
+  for (int i = 0; i < block->result_count; i++) VECTOR_PUSH(block->outputs, i);
+}
+
+static Target target_for(PrintForm form) {
+  if (form == PRINT_PLAIN) return graph.target;
+  return (Target){form != PRINT_PORTABLE && graph.target.checks_indices, .prints_sites = form == PRINT_LOCATED};
+}
+
+static Error *print(const Recording *recording, PrintForm form, Text *stablehlo) {
+  if (form != PRINT_LAUNCHED) TRY(check_captures(recording));
+  if (form == PRINT_LAUNCHED && (!recording->block.plans.count || has_dataless_captures(recording))) return NULL;
+  Subgraph subgraph = {block_retain_copy(&recording->block)};
+  if (form == PRINT_LAUNCHED) wire_as_cut(recording, &subgraph);
+  for (int i = 0; form != PRINT_LAUNCHED && i < recording->block.input_count; i++)
+    add_input(recording, i, form == PRINT_FOR_TPU || form == PRINT_LOCATED, &subgraph);
   Program *program;
   bool is_wasteful;
-  Error *error =
-      program_lower(&subgraph, NULL, is_portable ? (Target){0} : graph.target, &program, stablehlo, &is_wasteful);
+  Error *error = program_lower(&subgraph, NULL, target_for(form), &program, stablehlo, &is_wasteful);
+  block_release(&subgraph.block);
   values_release(&subgraph.inputs);
   VECTOR_FREE(subgraph.donated);
   TRY(error);
   bool needs_scalars = program->binding_count > 0;
   program_release(program);
-  if (!is_portable || !needs_scalars) return NULL;
+  if (form != PRINT_PORTABLE || !needs_scalars) return NULL;
   text_destroy(stablehlo);
   return error_create(ERR_RUNTIME,
                       "the function draws random numbers, which a module that stands by itself cannot; for dropout, "
                       "call model.eval() first");
 }
 
-Error *recording_print(const Recording *recording, bool is_portable, Text *stablehlo) {
+Error *recording_print(const Recording *recording, PrintForm form, Text *stablehlo) {
   TRY(graph_enter());
-  Error *error = print(recording, is_portable, stablehlo);
+  Error *error = print(recording, form, stablehlo);
   graph_leave();
   return error;
 }

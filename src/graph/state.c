@@ -1,8 +1,6 @@
 #include "graph/state.h"
 
 #include <stdatomic.h>
-#include <stdio.h>
-#include <unistd.h>
 
 #include "base/clock.h"
 #include "cache/executable.h"
@@ -17,6 +15,7 @@ GraphState graph;
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static atomic_bool is_started, is_forked;
 static WaitHook wait_hook;
+static int64_t seen_reserved_peak, device_peak_at_reset;
 
 // Plugins signal from their own threads, and sometimes from inside a call of ours, so signals have their own mutex.
 static pthread_mutex_t signal_mutex = PTHREAD_MUTEX_INITIALIZER;
@@ -61,30 +60,16 @@ bool graph_is_started(void) { return atomic_load(&is_started); }
 
 bool graph_is_forked(void) { return atomic_load(&is_forked); }
 
-void graph_shutdown(void) {
-  if (!graph_is_started() || graph_is_forked()) return;
-  executables_shutdown();
-  graph_lock();
-  wait_hook = NULL;
-  error_destroy(queue_wait_for_device());
+void graph_forget_wait_hook(void) { wait_hook = NULL; }
+
+void graph_begin_transfer(void) {
+  graph.transfers++;
   graph_leave();
 }
 
-static void exit_at_once_if_busy(int status, void *unused) {
-  (void)unused;
+void graph_end_transfer(void) {
   graph_lock();
-  bool is_idle = queue_is_idle() && nothing_compiles(NULL);
-  graph_leave();
-  if (is_idle) {
-    executables_shutdown();
-    return;
-  }
-  fflush(NULL);
-  _exit(status);
-}
-
-void graph_abandon(void) {
-  if (graph_is_started() && !graph_is_forked()) on_exit(exit_at_once_if_busy, NULL);
+  graph.transfers--;
 }
 
 void graph_lock(void) {
@@ -99,7 +84,9 @@ Error *graph_enter(void) {
                         "start method, or keep the child's tensors on the CPU");
   if (!graph_is_started()) return error_create(ERR_INTERNAL, "the tpu device was used before it started");
   graph_lock();
-  return NULL;
+  if (!graph.is_closed) return NULL;
+  graph_leave();
+  return error_create(ERR_RUNTIME, "the tpu device has been given back, as the process is exiting");
 }
 
 bool graph_try_enter(void) { return !graph_is_forked() && pthread_mutex_trylock(&mutex) == 0; }
@@ -173,6 +160,14 @@ static Error *out_of_memory(int64_t bytes) {
                       (double)graph.stats.bytes.current / 0x1p20);
 }
 
+Error *explain_out_of_memory(Error *refusal) {
+  graph.stats.out_of_memory++;
+  return error_prefix(refusal,
+                      "tpu out of memory. The device has %.2f MiB in all, of which tensors take %.2f MiB. Free some, "
+                      "or use a smaller batch or a narrower dtype. The plugin says",
+                      (double)graph.memory_limit / 0x1p20, (double)graph.stats.bytes.current / 0x1p20);
+}
+
 Error *check_tensor_fits(const Scope *scope, int64_t bytes) {
   // A recorder's tensors hold no data; they need only an address.
   return bytes <= (scope->recorder ? (int64_t)1 << 48 : graph.memory_limit) ? NULL : out_of_memory(bytes);
@@ -195,10 +190,23 @@ Error *graph_settle_compiles(void) {
   return error;
 }
 
+// The device's peak cannot be reset, so it counts only once it has risen since ours was.
+static Gauge reserved_gauge(void) {
+  Gauge reserved = graph.stats.bytes;
+  DeviceMemory device;
+  if (!runtime_memory(&device)) return reserved;
+  reserved.current = MAX(reserved.current, device.bytes);
+  seen_reserved_peak = MAX(seen_reserved_peak, reserved.current);
+  if (device.peak_bytes > device_peak_at_reset) seen_reserved_peak = MAX(seen_reserved_peak, device.peak_bytes);
+  reserved.peak = MAX(reserved.peak, seen_reserved_peak);
+  return reserved;
+}
+
 GraphStats graph_stats(void) {
   if (graph_is_forked()) return graph.stats;
   graph_lock();
   GraphStats stats = graph.stats;
+  stats.reserved = reserved_gauge();
   graph_leave();
   return stats;
 }
@@ -210,6 +218,11 @@ void graph_reset_gauges(bool peaks, bool totals) {
   for (int i = 0; i < COUNT_OF(gauges); i++) {
     if (peaks) gauges[i]->peak = gauges[i]->current;
     if (totals) gauges[i]->added = gauges[i]->removed = 0;
+  }
+  DeviceMemory device;
+  if (peaks && runtime_memory(&device)) {
+    device_peak_at_reset = device.peak_bytes;
+    seen_reserved_peak = device.bytes;
   }
   graph_leave();
 }

@@ -10,6 +10,8 @@ typedef struct {
   GraphStats stats;
   // Counts the host's reads and waits, which makes it a rough count of the user's steps.
   int64_t epoch;
+  int transfers;   // threads that are using a buffer without the lock
+  bool is_closed;  // the client is gone
 } GraphState;
 extern GraphState graph;
 
@@ -19,16 +21,23 @@ bool graph_try_enter(void);
 // For a thread that has entered before.
 void graph_lock(void);
 void graph_leave(void);
+// These leave and take the lock, around a copy to or from the device.
+void graph_begin_transfer(void);
+void graph_end_transfer(void);
 
 // Runs ready launches until is_done, releasing the lock meanwhile.
 MUST_USE Error *graph_wait(bool (*is_done)(void *context), void *context);
 // Raises the compile's error.
 MUST_USE Error *graph_wait_for_compile(Executable *executable);
+// For when the hook's interpreter is going away.
+void graph_forget_wait_hook(void);
 // Makes waiters look again. Needs no lock.
 void graph_signal(void);
 
 void gauges_add(int64_t bytes);
 void gauges_remove(int64_t bytes);
+// Counts the plugin's refusal, and says what to do about it.
+MUST_USE Error *explain_out_of_memory(Error *refusal);
 // Refuses at once what the device could never hold.
 MUST_USE Error *check_tensor_fits(const Scope *scope, int64_t bytes);
 // Refuses what it cannot hold beside all that it holds now.

@@ -20,11 +20,11 @@ static void read_oldest(void) {
   oldest = status->next;
   unread--;
   int32_t word = 0;
-  graph_leave();
+  graph_begin_transfer();
   // If the launch itself failed, its outputs say so.
   error_destroy(buffer_download(status->word, 0, &word, sizeof word));
   buffer_destroy(status->word);
-  graph_lock();
+  graph_end_transfer();
   if (word > 0 && word <= status->program->check_count && !first_error) {
     const Check *check = &status->program->checks[word - 1];
     first_error =
@@ -49,4 +49,13 @@ Error *status_drain(void) {
   Error *error = first_error;
   first_error = NULL;
   return error;
+}
+
+void status_discard(void) {
+  for (Status *status; (status = oldest); unread--) {
+    oldest = status->next;
+    buffer_destroy(status->word);
+    program_release(status->program);
+    free(status);
+  }
 }

@@ -7,3 +7,5 @@
 void status_add(DeviceBuffer *word, Program *program);
 // Reads all the words, releasing the lock meanwhile. Raises the first failed check, and forgets the others.
 MUST_USE Error *status_drain(void);
+// Forgets the unread words.
+void status_discard(void);

@@ -49,6 +49,7 @@ void subgraph_fill(Subgraph *subgraph, int input_count, Value *const *inputs, co
   for (int n = 0; n < nodes->count; n++) {
     const Node *node = nodes->items[n];
     VECTOR_PUSH(subgraph->block.plans, node->plan);
+    if (node->recorder) VECTOR_PUSH(subgraph->block.sites, node->site);
     for (int i = 0; i < node->plan->input_count; i++) {
       int operand = subgraph_operand_for(subgraph, node->inputs[i]);
       VECTOR_PUSH(subgraph->block.operands, operand);

@@ -32,6 +32,19 @@ static Error *upload_buffer(const Form *form, const void *data, DeviceBuffer **o
   return error;
 }
 
+// Memory that running programs still use comes back only when they end.
+static Error *upload_once_there_is_room(const Form *form, const void *data, DeviceBuffer **out) {
+  for (bool is_last_try = queue_is_idle();; is_last_try = true) {
+    graph_begin_transfer();
+    Error *error = upload_buffer(form, data, out);
+    graph_end_transfer();
+    if (!error || error->kind != ERR_OUT_OF_MEMORY) return error;
+    if (is_last_try) return explain_out_of_memory(error);
+    error_destroy(error);
+    TRY(queue_wait_for_device());
+  }
+}
+
 Error *graph_upload(const Scope *scope, const Tensor *to, const void *data, int64_t padded_dims, const int64_t *order) {
   TRY(tensor_check_bounds(to));
   if (view_numel(&to->view) == 0) return NULL;
@@ -39,17 +52,14 @@ Error *graph_upload(const Scope *scope, const Tensor *to, const void *data, int6
   Error *error = queue_admit_upload(view_numel(&to->view) * dtype_size(to->view.dtype));
   uint8_t birthplace = 0;
   DimSet padded = padded_dims == PAD_IF_VARYING ? births_pad_upload(&to->view, &birthplace) : (DimSet)padded_dims;
-  graph_leave();
-  TRY(error);
-
   Form *form = form_of_view(&to->view, padded, order);
-  DeviceBuffer *buffer;
-  error = upload_buffer(form, data, &buffer);
+  DeviceBuffer *buffer = NULL;
+  if (!error) error = upload_once_there_is_room(form, data, &buffer);
   if (error) {
     form_release(form);
+    graph_leave();
     return error;
   }
-  graph_lock();
   // The storage was counted while it waited for this buffer.
   if (to->storage->is_counted && tensor_covers_storage(to)) storage_set(to->storage, NULL, NULL);
   Value *value = value_create(form, buffer);
@@ -101,9 +111,9 @@ Error *storage_pad(Storage *storage, DimSet dims) {
   if (events_are_verbose()) events_add((Event){EVENT_READ, "pad_dynamic_input", value->form->bytes});
   Error *error = queue_wait_for(value);
   if (!error) {
-    graph_leave();
+    graph_begin_transfer();
     error = copy_as(value, form, &buffer);
-    graph_lock();
+    graph_end_transfer();
   }
   Value *padded = value_create(form, buffer);
   if (!error && storage->value == value) storage_set(storage, value_retain(padded), geometry_retain(storage->geometry));
@@ -147,9 +157,9 @@ static Error *download(const Scope *scope, const Tensor *from, void *data, CutRe
   Error *error = queue_wait_for(value);
   if (!error) error = status_drain();
   if (!error) {
-    graph_leave();
+    graph_begin_transfer();
     error = on_host ? download_view(value, &from->view, data) : download_value(value, data);
-    graph_lock();
+    graph_end_transfer();
   }
   value_release(value);
   return error;

@@ -7,6 +7,7 @@
 
 static Node *oldest, *newest;
 static int64_t next_sequence;
+static Value *last_with_buffer;
 
 Failure *failure_create(Error *error) { return mem_copy(&(Failure){1, false, error}, sizeof(Failure)); }
 
@@ -35,6 +36,10 @@ Value *value_retain(Value *value) {
 
 void value_set_buffer(Value *value, DeviceBuffer *buffer) {
   value->buffer = buffer;
+  value->earlier = last_with_buffer;
+  value->later = NULL;
+  if (last_with_buffer) last_with_buffer->later = value;
+  last_with_buffer = value;
   gauges_add(value->form->bytes);
 }
 
@@ -42,7 +47,13 @@ void value_drop_buffer(Value *value) {
   if (!value->buffer) return;
   buffer_destroy(value->buffer);
   value->buffer = NULL;
+  *(value->later ? &value->later->earlier : &last_with_buffer) = value->earlier;
+  if (value->earlier) value->earlier->later = value->later;
   gauges_remove(value->form->bytes);
+}
+
+void values_drop_all_buffers(void) {
+  while (last_with_buffer) value_drop_buffer(last_with_buffer);
 }
 
 static void value_free(Value *value) {

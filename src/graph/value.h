@@ -20,7 +20,7 @@ typedef struct {
 
 typedef struct Node Node;
 
-typedef struct {
+typedef struct Value {
   // References decide what a program returns and what it may overwrite. Holds, taken by queued launches, only keep the
   // value alive: were they counted, programs would depend on the compiler's speed.
   int references, holds;
@@ -28,6 +28,7 @@ typedef struct {
   int result;
   Form *form;
   DeviceBuffer *buffer;
+  struct Value *earlier, *later;  // among those with a buffer
   Failure *failure;
   int64_t recorder;     // the private recorder that it belongs to, or 0
   bool is_overwritten;  // a storage gave it up for a newer value, which makes it worth donating
@@ -41,7 +42,7 @@ typedef struct {
 struct Node {
   Plan *plan;
   int64_t sequence, recorder, mark;
-  int live_results;
+  int live_results, site;
   Node *older, *newer;  // among the pending nodes
   Value **inputs;
   Value **results;  // not owned; NULL once dead
@@ -73,6 +74,7 @@ void value_release(Value *value);
 void value_unhold(Value *value);
 void value_set_buffer(Value *value, DeviceBuffer *buffer);
 void value_drop_buffer(Value *value);
+void values_drop_all_buffers(void);
 
 // Retains the plan and the inputs. The caller owns one reference to each result that is a tensor, and there is one.
 Node *node_create(Plan *plan, Value *const *inputs, const Number *numbers, int64_t recorder);

@@ -33,6 +33,12 @@ void builder_enter_op(Builder *b, const char *name, Precision precision) {
   b->precision = precision;
 }
 
+int builder_swap_site(Builder *b, int site) {
+  int earlier = b->site;
+  b->site = site;
+  return earlier;
+}
+
 Precision builder_precision(Builder *b) {
   b->used_precision = true;
   return b->precision;
@@ -214,6 +220,8 @@ Vals builder_emit_instruction(Builder *b, const Instruction *instruction) {
   instr = new_instr(b, instruction->result_count, instruction->results);
   if (b->error) return poisoned(b, instruction->result_count);
   instr->name = instruction->name;
+  instr->op_name = b->op_name;
+  instr->site = b->site;
   instr->attributes = instruction->attributes;
   instr->operands = copy_vals(b, instruction->operands);
   memcpy(instr->regions, instruction->regions, sizeof instr->regions);

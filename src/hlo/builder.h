@@ -33,6 +33,7 @@ typedef enum { PRECISION_DEFAULT, PRECISION_HIGH, PRECISION_HIGHEST } Precision;
 typedef struct {
   bool checks_indices;      // whether v_check reports anything
   bool emulates_precision;  // whether products must round their operands as a TPU would
+  bool prints_sites;        // whether instructions carry their sites, which no lowering can tell
 } Target;
 
 Builder *builder_create(Target target);
@@ -41,6 +42,9 @@ const Target *builder_target(const Builder *b);
 
 // Sets the context of the op that is lowered next.
 void builder_enter_op(Builder *b, const char *name, Precision precision);
+// A site is a caller's number for a place in the user's code; 0 is none. An instruction that mm emits at site 7 is
+// named "site7/mm", which survives XLA's optimizations. Returns the earlier site.
+int builder_swap_site(Builder *b, int site);
 Precision builder_precision(Builder *b);
 bool builder_used_precision(const Builder *b);
 

@@ -67,6 +67,8 @@ struct Instr {
   Region *owner;  // NULL in the function's body
   Instr *older;   // in the same region
   int number;     // given by the printer, from 1
+  const char *op_name;
+  int site;
   bool donated;
 };
 
@@ -77,6 +79,7 @@ struct Builder {
   Precision precision;
   bool used_precision;
   const char *op_name;
+  int site;
 
   VECTOR(SizeExpr *) sizes;
   VECTOR(Size) varying_dims;

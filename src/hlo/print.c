@@ -75,6 +75,7 @@ static void print_instr(Printer *p, Instr *instr) {
   print_list(p, instr->operands, print_type);
   text_append(p->out, " -> ");
   print_list(p, instr->results, print_type);
+  if (instr->site && p->b->target.prints_sites) text_format(p->out, " loc(\"site%d/%s\")", instr->site, instr->op_name);
   text_append(p->out, "\n");
 }
 

@@ -3,7 +3,7 @@
 #include "ops/composite.h"
 
 void block_clear(Block *block) {
-  block->plans.count = block->operands.count = block->numbers.count = block->outputs.count = 0;
+  block->plans.count = block->operands.count = block->numbers.count = block->outputs.count = block->sites.count = 0;
   block->input_count = block->result_count = 0;
 }
 
@@ -12,6 +12,7 @@ void block_destroy(Block *block) {
   VECTOR_FREE(block->operands);
   VECTOR_FREE(block->numbers);
   VECTOR_FREE(block->outputs);
+  VECTOR_FREE(block->sites);
 }
 
 Block block_retain_copy(const Block *block) {
@@ -20,6 +21,7 @@ Block block_retain_copy(const Block *block) {
   for (int i = 0; i < block->operands.count; i++) VECTOR_PUSH(copy.operands, block->operands.items[i]);
   for (int i = 0; i < block->numbers.count; i++) VECTOR_PUSH(copy.numbers, block->numbers.items[i]);
   for (int i = 0; i < block->outputs.count; i++) VECTOR_PUSH(copy.outputs, block->outputs.items[i]);
+  for (int i = 0; i < block->sites.count; i++) VECTOR_PUSH(copy.sites, block->sites.items[i]);
   return copy;
 }
 
@@ -92,7 +94,9 @@ Vals block_lower(Builder *b, const Block *block, Invocation invocation) {
     Val *inputs = SCRATCH(b, Val, plan->input_count);
     for (int i = 0; i < plan->input_count; i++) inputs[i] = values[*operand++];
     const Number *numbers = plan->number_count ? block->numbers.items + first_number : NULL;
+    int site = block->sites.count ? block->sites.items[p] : 0, outer_site = site ? builder_swap_site(b, site) : 0;
     Vals results = plan_lower(b, plan, (Invocation){inputs, slots, numbers, sources + first_number, invocation.salt});
+    if (site) builder_swap_site(b, outer_site);
     for (int i = 0; i < results.count; i++) values[result_count++] = results.items[i];
     slots += plan->slot_count;
     first_number += plan->number_count;

@@ -10,6 +10,7 @@ typedef struct {
   VECTOR(int) operands;    // each plan's inputs, in turn
   VECTOR(Number) numbers;  // likewise
   VECTOR(int) outputs;     // as operands
+  VECTOR(int) sites;       // one for each plan, or none; see builder_swap_site
   int input_count, result_count;
 } Block;
 

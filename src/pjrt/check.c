@@ -5,7 +5,6 @@
 
 #include "base/arena.h"
 #include "base/memory.h"
-#include "pjrt/workers.h"
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 // Holds every set of settings there has been, as compiles in flight may still use old ones.
@@ -26,10 +25,11 @@ static Error *parse_targets(const char *targets, CheckSettings *settings) {
   return NULL;
 }
 
-static Error *configure(const char *targets, const char *worker_path, const char *libtpu_path) {
+static Error *configure(const char *targets, bool warms, const char *worker_path, const char *libtpu_path) {
   CheckSettings *settings = ARENA_ARRAY(&arena, CheckSettings, 1);
   TRY(error_prefix(parse_targets(targets ? targets : "", settings), "TORCH_TPU_CHECK_TARGET"));
   settings->launch = current->launch;
+  settings->warms = warms;
   if (worker_path && libtpu_path) TRY(worker_launch_create(&arena, worker_path, libtpu_path, &settings->launch));
   if (settings->target_count && !settings->launch)
     return error_create(ERR_INTERNAL, "check targets were given without the paths of the worker and of libtpu");
@@ -41,9 +41,9 @@ static Error *configure(const char *targets, const char *worker_path, const char
   return NULL;
 }
 
-Error *check_configure(const char *targets, const char *worker_path, const char *libtpu_path) {
+Error *check_configure(const char *targets, bool warms, const char *worker_path, const char *libtpu_path) {
   pthread_mutex_lock(&mutex);
-  Error *error = configure(targets, worker_path, libtpu_path);
+  Error *error = configure(targets, warms, worker_path, libtpu_path);
   pthread_mutex_unlock(&mutex);
   return error;
 }
@@ -52,52 +52,17 @@ const CheckSettings *check_settings(void) { return current; }
 
 bool check_is_enabled(void) { return current->target_count > 0; }
 
-static Message request_for(const CheckSettings *settings, const OfflineTarget *target, const Text *stablehlo,
-                           const CompileOptions *options) {
-  Text proto = {0};
-  compile_options_encode(options, &(CompileDestination){"tpu", 0, settings->launch->xla_flags}, stablehlo->length,
-                         &proto);
-  Message request = {0};
-  message_add_string(&request, FIELD_TARGET, target->name);
-  message_add(&request, FIELD_OPTIONS, proto.data, proto.length);
-  message_add(&request, FIELD_PROGRAM, stablehlo->data, stablehlo->length);
-  text_destroy(&proto);
-  return request;
-}
-
-Fingerprint check_key(const CheckSettings *settings, const OfflineTarget *target, const Text *stablehlo,
-                      const CompileOptions *options) {
-  Message request = request_for(settings, target, stablehlo, options);
-  Fingerprint key = settings->launch->libtpu_identity;
-  hash_bytes(&key, request.encoded.data, request.encoded.length);
-  message_destroy(&request);
-  return key;
-}
-
-Error *check_compile(const CheckSettings *settings, const OfflineTarget *target, const Text *stablehlo,
-                     const CompileOptions *options) {
-  Message request = request_for(settings, target, stablehlo, options), reply = {0};
-  workers_ask(settings->launch, &request, &reply);
-  const char *refusal = message_field(&reply, FIELD_REFUSAL, NULL);
-  const char *failure = message_field(&reply, FIELD_FAILURE, NULL);
-  Error *error = NULL;
-  if (refusal)
-    error = error_create(ERR_RUNTIME, "libtpu refused to compile the program for %s: %s", target->name, refusal);
-  else if (failure)
-    error = error_create(ERR_RUNTIME, "Cannot check the program for %s: %s", target->name, failure);
-  message_destroy(&request);
+Error *check_compile(const OfflineJob *job) {
+  Message reply = {0};
+  offline_compile(job, NULL, &reply);
+  Error *error = offline_error(job, &reply);
   message_destroy(&reply);
   return error;
 }
 
-Error *check_program(const char *stablehlo, const char *target_name) {
-  const CheckSettings *settings = current;
-  const OfflineTarget *target;
-  TRY(offline_target_find(target_name, &target));
-  if (!settings->launch) return error_create(ERR_INTERNAL, "the paths of the worker and of libtpu are not configured");
-  Text text = {0};
-  text_append(&text, stablehlo);
-  Error *error = check_compile(settings, target, &text, NULL);
-  text_destroy(&text);
-  return error;
+Error *check_prepare_job(const char *target_name, const Text *stablehlo, const CompileOptions *options,
+                         OfflineJob *out) {
+  *out = (OfflineJob){current->launch, NULL, stablehlo, options};
+  TRY(offline_target_find(target_name, &out->target));
+  return out->launch ? NULL : error_create(ERR_INTERNAL, "the paths of the worker and of libtpu are not configured");
 }

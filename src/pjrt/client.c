@@ -8,6 +8,7 @@
 
 #include "base/memory.h"
 #include "pjrt/identity.h"
+#include "pjrt/target.h"
 
 Client pjrt_client;
 
@@ -20,16 +21,11 @@ static char *copy_sized(const char *string, size_t length) {
   return text_take(&copy);
 }
 
-static Error *create_client(Client *client, const char *plugin_path) {
+static Error *create_client(Client *client) {
   PJRT_NamedValue premapped = plugin_named_value("premapped_buffer_size", PJRT_NamedValue_kInt64, 1);
-  PJRT_NamedValue on_demand = plugin_named_value("preallocate", PJRT_NamedValue_kBool, 1);
   PJRT_Client_Create_Args create = {.create_options = &premapped};
   const char *bytes = getenv("TPU_PREMAPPED_BUFFER_SIZE");
-  if (strstr(plugin_path, "xla_cuda_plugin")) {
-    // It would take three quarters of the GPU at once, and leave none for a second process.
-    on_demand.bool_value = false;
-    create = (PJRT_Client_Create_Args){.create_options = &on_demand, .num_options = 1};
-  } else if (bytes && *bytes) {
+  if (bytes && *bytes) {
     char *end;
     errno = 0;
     premapped.int64_value = strtoll(bytes, &end, 10);
@@ -42,12 +38,36 @@ static Error *create_client(Client *client, const char *plugin_path) {
   return NULL;
 }
 
-static int64_t memory_limit(const Client *client) {
-  PJRT_Device_MemoryStats_Args stats = {.device = client->device};
-  Error *unsupported = PLUGIN_CALL(client->api, Device_MemoryStats, &stats);
-  bool known = !unsupported && stats.bytes_limit_is_set;
+static bool ask_memory(const Client *client, PJRT_Device_MemoryStats_Args *stats) {
+  *stats = (PJRT_Device_MemoryStats_Args){.device = client->device};
+  Error *unsupported = PLUGIN_CALL(client->api, Device_MemoryStats, stats);
+  bool answered = !unsupported;
   error_destroy(unsupported);
+  return answered;
+}
+
+static int64_t memory_limit(const Client *client) {
+  PJRT_Device_MemoryStats_Args stats;
+  bool known = ask_memory(client, &stats) && stats.bytes_limit_is_set;
   return known ? stats.bytes_limit : (int64_t)sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+}
+
+static Error *identify_compiler(Client *client, const char *plugin_path) {
+  Fingerprint *identity = &client->compiler_identity;
+  identity_hash_plugin(identity, plugin_path);
+  if (strcmp(client->info.platform, "tpu") == 0) {
+    PJRT_Client_Devices_Args slice = {.client = client->handle};
+    TRY(PLUGIN_CALL(client->api, Client_Devices, &slice));
+    const OfflineTarget *chip = offline_target_for_kind(client->info.device_kind);
+    identity_hash_tpu(identity, chip ? chip->name : client->info.device_kind, (int64_t)slice.num_devices);
+    return NULL;
+  }
+  PJRT_Client_PlatformVersion_Args version = {.client = client->handle};
+  TRY(PLUGIN_CALL(client->api, Client_PlatformVersion, &version));
+  hash_bytes(identity, version.platform_version, version.platform_version_size);
+  hash_string(identity, client->info.device_kind);
+  if (strcmp(client->info.platform, "cpu") == 0) identity_hash_processor(identity);
+  return NULL;
 }
 
 // Takes the first device that this process can address.
@@ -60,8 +80,6 @@ static Error *adopt_device(Client *client, const char *plugin_path) {
 
   PJRT_Client_PlatformName_Args name = {.client = client->handle};
   TRY(PLUGIN_CALL(api, Client_PlatformName, &name));
-  PJRT_Client_PlatformVersion_Args version = {.client = client->handle};
-  TRY(PLUGIN_CALL(api, Client_PlatformVersion, &version));
   PJRT_Device_GetDescription_Args description = {.device = client->device};
   TRY(PLUGIN_CALL(api, Device_GetDescription, &description));
   PJRT_DeviceDescription_Kind_Args kind = {.device_description = description.device_description};
@@ -73,13 +91,12 @@ static Error *adopt_device(Client *client, const char *plugin_path) {
   const char *xla_flags = getenv("XLA_FLAGS");
   client->info = (RuntimeInfo){platform, copy_sized(kind.device_kind, kind.device_kind_size), memory_limit(client)};
   client->destination = (CompileDestination){platform, id.id, mem_copy_string(xla_flags ? xla_flags : "")};
+  return identify_compiler(client, plugin_path);
+}
 
-  Fingerprint *identity = &client->compiler_identity;
-  identity_hash_plugin(identity, plugin_path);
-  hash_bytes(identity, version.platform_version, version.platform_version_size);
-  hash_string(identity, client->info.device_kind);
-  if (strcmp(platform, "cpu") == 0) identity_hash_processor(identity);
-  return NULL;
+static void destroy_client(const Client *client) {
+  PJRT_Client_Destroy_Args destroy = {.client = client->handle};
+  if (client->handle) error_destroy(PLUGIN_CALL(client->api, Client_Destroy, &destroy));
 }
 
 static Error *start(const char *plugin_path) {
@@ -87,11 +104,10 @@ static Error *start(const char *plugin_path) {
   setenv("TPU_LOG_STARTUP_SUMMARY", "0", /*overwrite=*/false);
   Client client = {0};
   TRY(plugin_load(plugin_path, &client.api));
-  Error *error = create_client(&client, plugin_path);
+  Error *error = create_client(&client);
   if (!error) error = adopt_device(&client, plugin_path);
   if (error) {
-    PJRT_Client_Destroy_Args destroy = {.client = client.handle};
-    if (client.handle) error_destroy(PLUGIN_CALL(client.api, Client_Destroy, &destroy));
+    destroy_client(&client);
     return error_prefix(error, "Cannot start the PJRT plugin %s", plugin_path);
   }
   pjrt_client = client;
@@ -109,3 +125,17 @@ Error *runtime_start(const char *plugin_path) {
 bool runtime_is_started(void) { return started; }
 
 const RuntimeInfo *runtime_info(void) { return &pjrt_client.info; }
+
+bool runtime_memory(DeviceMemory *out) {
+  PJRT_Device_MemoryStats_Args stats;
+  if (!started || !ask_memory(&pjrt_client, &stats)) return false;
+  // A TPU reserves its programs' temporaries apart from its buffers.
+  out->bytes = stats.bytes_in_use + (stats.bytes_reserved_is_set ? stats.bytes_reserved : 0);
+  out->peak_bytes = (stats.peak_bytes_in_use_is_set ? stats.peak_bytes_in_use : 0) +
+                    (stats.peak_bytes_reserved_is_set ? stats.peak_bytes_reserved : 0);
+  return true;
+}
+
+void runtime_stop(void) {
+  if (atomic_exchange(&started, false)) destroy_client(&pjrt_client);
+}

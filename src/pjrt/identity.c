@@ -66,3 +66,19 @@ void identity_hash_processor(Fingerprint *hash) {
   cpu_set_t allowed;
   if (sched_getaffinity(0, sizeof allowed, &allowed) == 0) hash_int(hash, CPU_COUNT(&allowed));
 }
+
+void identity_hash_tpu(Fingerprint *hash, const char *chip, int64_t devices_in_slice) {
+  hash_string(hash, chip);
+  hash_int(hash, devices_in_slice);
+}
+
+Fingerprint identity_with_program(Fingerprint compiler, const CompileDestination *destination, const Text *stablehlo,
+                                  const CompileOptions *options) {
+  // The encoded form includes our defaults, which may change from one release to the next.
+  Text proto = {0};
+  compile_options_encode(options, destination, stablehlo->length, &proto);
+  hash_bytes(&compiler, proto.data, proto.length);
+  hash_bytes(&compiler, stablehlo->data, stablehlo->length);
+  text_destroy(&proto);
+  return compiler;
+}

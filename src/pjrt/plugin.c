@@ -5,8 +5,6 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "base/text.h"
-
 // From this version on, PJRT promises that a plugin accepts argument structs from newer headers.
 enum { OLDEST_MINOR_VERSION = 40 };
 
@@ -36,9 +34,12 @@ Error *plugin_load(const char *path, const PJRT_Api **out) {
   const PJRT_Api *api = get_api ? get_api() : NULL;
   if (!api) return error_create(ERR_RUNTIME, "%s is not a PJRT plugin: it has no GetPjrtApi. %s", path, FIX);
   TRY(plugin_check_version(api, path));
+  // A start that failed later than this is tried again, but a plugin may be initialized only once.
+  static const PJRT_Api *initialized;
   PJRT_Plugin_Initialize_Args initialize = {0};
-  TRY(error_prefix(PLUGIN_CALL(api, Plugin_Initialize, &initialize), "Cannot initialize the PJRT plugin %s", path));
-  *out = api;
+  if (api != initialized)
+    TRY(error_prefix(PLUGIN_CALL(api, Plugin_Initialize, &initialize), "Cannot initialize the PJRT plugin %s", path));
+  *out = initialized = api;
   return NULL;
 }
 
@@ -60,6 +61,14 @@ Error *plugin_take_error(const PJRT_Api *api, PJRT_Error *error) {
 
 Error *plugin_lacks(const char *entry) {
   return error_create(ERR_RUNTIME, "The PJRT plugin does not provide %s. Install a newer one.", entry);
+}
+
+Error *plugin_serialize(const PJRT_Api *api, const PJRT_Executable *executable, Text *bytes) {
+  PJRT_Executable_Serialize_Args serialize = {.executable = executable};
+  TRY(PLUGIN_CALL(api, Executable_Serialize, &serialize));
+  text_append_bytes(bytes, serialize.serialized_bytes, serialize.serialized_bytes_size);
+  serialize.serialized_executable_deleter(serialize.serialized_executable);
+  return NULL;
 }
 
 PJRT_Program plugin_program(const char *stablehlo, size_t length) {

@@ -3,9 +3,9 @@
 
 #include <pjrt_c_api.h>
 
-#include "base/error.h"
+#include "base/text.h"
 
-// Opens the file, checks its version and initializes it.
+// Opens the file, checks its version and initializes it. Not thread-safe.
 MUST_USE Error *plugin_load(const char *path, const PJRT_Api **out);
 // Fails unless we can drive a plugin with this table. The path is for the message.
 MUST_USE Error *plugin_check_version(const PJRT_Api *api, const char *path);
@@ -27,6 +27,9 @@ static inline void *plugin_sized_args(void *args, size_t size) {
   *(size_t *)args = size;
   return args;
 }
+
+// Appends the executable's bytes.
+MUST_USE Error *plugin_serialize(const PJRT_Api *api, const PJRT_Executable *executable, Text *bytes);
 
 // Borrows the text.
 PJRT_Program plugin_program(const char *stablehlo, size_t length);

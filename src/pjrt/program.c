@@ -1,6 +1,7 @@
 #include "pjrt/program.h"
 
 #include "pjrt/client.h"
+#include "pjrt/identity.h"
 
 // A LoadedProgram is the plugin's own object, under a name that needs no PJRT header.
 static PJRT_LoadedExecutable *handle_of(LoadedProgram *program) { return (PJRT_LoadedExecutable *)program; }
@@ -22,12 +23,7 @@ Error *loaded_program_compile(const Text *stablehlo, const CompileOptions *optio
 Error *loaded_program_serialize(LoadedProgram *program, Text *bytes) {
   PJRT_LoadedExecutable_GetExecutable_Args unloaded = {.loaded_executable = handle_of(program)};
   TRY(CLIENT_CALL(LoadedExecutable_GetExecutable, &unloaded));
-  PJRT_Executable_Serialize_Args serialize = {.executable = unloaded.executable};
-  Error *error = CLIENT_CALL(Executable_Serialize, &serialize);
-  if (!error) {
-    text_append_bytes(bytes, serialize.serialized_bytes, serialize.serialized_bytes_size);
-    serialize.serialized_executable_deleter(serialize.serialized_executable);
-  }
+  Error *error = plugin_serialize(pjrt_client.api, unloaded.executable, bytes);
   PJRT_Executable_Destroy_Args destroy = {.executable = unloaded.executable};
   error_destroy(CLIENT_CALL(Executable_Destroy, &destroy));
   return error;
@@ -62,12 +58,5 @@ Error *loaded_program_run(LoadedProgram *program, DeviceBuffer *const *inputs, i
 Fingerprint runtime_compiler_identity(void) { return pjrt_client.compiler_identity; }
 
 Fingerprint loaded_program_key(const Text *stablehlo, const CompileOptions *options) {
-  // The encoded form includes our defaults, which may change from one release to the next.
-  Text proto = {0};
-  compile_options_encode(options, &pjrt_client.destination, stablehlo->length, &proto);
-  Fingerprint key = pjrt_client.compiler_identity;
-  hash_bytes(&key, proto.data, proto.length);
-  hash_bytes(&key, stablehlo->data, stablehlo->length);
-  text_destroy(&proto);
-  return key;
+  return identity_with_program(pjrt_client.compiler_identity, &pjrt_client.destination, stablehlo, options);
 }

@@ -18,6 +18,8 @@ typedef struct LoadedProgram LoadedProgram;
 // Loads the plugin file and creates the client. After a failure it may be called again; after success it does nothing.
 MUST_USE Error *runtime_start(const char *plugin_path);
 bool runtime_is_started(void);
+// Gives the device back. Every buffer, completion and program must have been destroyed.
+void runtime_stop(void);
 
 typedef struct {
   const char *platform;     // "cpu", "tpu", ...
@@ -25,6 +27,13 @@ typedef struct {
   int64_t memory_limit;     // bytes of device memory; the machine's where the plugin reports none
 } RuntimeInfo;
 const RuntimeInfo *runtime_info(void);
+
+// What the device's own allocator holds, tiles' padding and temporaries included. The peak is since the start.
+typedef struct {
+  int64_t bytes, peak_bytes;
+} DeviceMemory;
+// False if the plugin does not tell.
+bool runtime_memory(DeviceMemory *out);
 
 // Copies row-major host data to the device. The data may be reused as soon as the call returns.
 MUST_USE Error *buffer_upload(DType dtype, int rank, const int64_t *dims, const void *data, DeviceBuffer **out);

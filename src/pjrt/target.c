@@ -5,7 +5,8 @@
 #include "base/memory.h"
 #include "base/text.h"
 
-// The number counts chips for v5e and v6e, and cores, two a chip, for v5p and tpu7x.
+// The number counts chips for v5e and v6e, and cores, two a chip, for v5p and tpu7x. Each generation begins with
+// one chip.
 static const OfflineTarget targets[] = {
     {"v5e-1", "v5e:1x1", {1, 1, 1}},         {"v5e-4", "v5e:2x2", {2, 2, 1}},
     {"v5e-8", "v5e:2x4", {2, 4, 1}},         {"v5e-16", "v5e:4x4", {2, 2, 1}},
@@ -35,4 +36,22 @@ Error *offline_target_find(const char *name, const OfflineTarget **out) {
   Error *error = error_create(ERR_VALUE, "unknown TPU target '%s'; the known ones are %s", name, known.data);
   text_destroy(&known);
   return error;
+}
+
+static const OfflineTarget *first_of_generation(const char *name) {
+  size_t length = strcspn(name, "-") + 1;
+  const OfflineTarget *target = targets;
+  while (strncmp(target->name, name, length) != 0) target++;
+  return target;
+}
+
+const OfflineTarget *offline_target_one_chip(const OfflineTarget *target) { return first_of_generation(target->name); }
+
+const OfflineTarget *offline_target_for_kind(const char *device_kind) {
+  static const char *const kinds[][2] = {{"TPU v5 lite", "v5e-"}, {"TPU v5e", "v5e-"},     {"TPU v5", "v5p-"},
+                                         {"TPU v5p", "v5p-"},     {"TPU v6 lite", "v6e-"}, {"TPU v6e", "v6e-"},
+                                         {"TPU7x", "tpu7x-"}};
+  for (int i = 0; i < COUNT_OF(kinds); i++)
+    if (strcmp(device_kind, kinds[i][0]) == 0) return first_of_generation(kinds[i][1]);
+  return NULL;
 }

@@ -13,3 +13,7 @@ typedef struct {
 
 // ERR_VALUE, listing the known names, if this is not one. The result lives as long as the process.
 MUST_USE Error *offline_target_find(const char *name, const OfflineTarget **out);
+// The one chip of the same generation, which is all that a process sees unless it joins others.
+const OfflineTarget *offline_target_one_chip(const OfflineTarget *target);
+// That chip, for any of the names that libtpu has given its kind of device. NULL if it is none of them.
+const OfflineTarget *offline_target_for_kind(const char *device_kind);

@@ -68,8 +68,9 @@ struct Allocator final : c10::DeviceAllocator {
   c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex) override {
     GraphStats now = settled_stats();
     c10::CachingDeviceAllocator::DeviceStats stats;
-    for (auto *bytes : {&stats.allocated_bytes, &stats.reserved_bytes, &stats.active_bytes, &stats.requested_bytes})
+    for (auto *bytes : {&stats.allocated_bytes, &stats.active_bytes, &stats.requested_bytes})
       (*bytes)[0] = {now.bytes.current, now.bytes.peak, now.bytes.added, now.bytes.removed};
+    stats.reserved_bytes[0] = {now.reserved.current, now.reserved.peak, now.reserved.added, now.reserved.removed};
     for (auto *blocks : {&stats.allocation, &stats.segment, &stats.active})
       (*blocks)[0] = {now.blocks.current, now.blocks.peak, now.blocks.added, now.blocks.removed};
     stats.num_ooms = now.out_of_memory;
@@ -78,7 +79,7 @@ struct Allocator final : c10::DeviceAllocator {
   std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex) override {
     current_scope();
     int64_t total = graph_memory_limit();
-    return {std::max<int64_t>(total - settled_stats().bytes.current, 0), total};
+    return {std::max<int64_t>(total - settled_stats().reserved.current, 0), total};
   }
 
   static GraphStats settled_stats() {

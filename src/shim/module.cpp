@@ -70,11 +70,12 @@ const CompileOptions *with_options(const CompileOptions *options, const std::map
 
 void enter(std::optional<int> mode, std::optional<int> precision, std::optional<bool> allows_fallback,
            const std::map<std::string, std::string> &options, const std::optional<std::vector<int64_t>> &upload_order,
-           bool gathers) {
+           bool gathers, bool is_offline) {
   static std::set<std::vector<int64_t>> orders;
   Overrides overrides = current_overrides();
   if (upload_order) overrides.upload_order = &*orders.insert(*upload_order).first;
   overrides.gathers |= gathers;
+  overrides.is_offline |= is_offline;
   if (mode) overrides.mode = static_cast<EagerMode>(*mode);
   if (precision) overrides.precision = static_cast<Precision>(*precision);
   if (allows_fallback) overrides.allows_fallback = allows_fallback;
@@ -96,6 +97,16 @@ py::object buffer_layout(const at::Tensor &tensor) {
 void start_runtime() {
   py::gil_scoped_acquire gil;
   python_function("systolic._runtime", "start")();
+}
+
+int current_site() {
+  py::gil_scoped_acquire gil;
+  return python_function("systolic._offline.sites", "current")().cast<int>();
+}
+
+void report_compiled_graph(const std::string &stablehlo) {
+  py::gil_scoped_acquire gil;
+  python_function("systolic._offline.tracing", "on_compiled_graph")(stablehlo);
 }
 
 void deliver_events(Event *first) {
@@ -142,8 +153,8 @@ PYBIND11_MODULE(_C, m) {
   m.def("runtime_info",
         [] { return std::tuple(runtime_info()->platform, runtime_info()->device_kind, graph_memory_limit()); });
   m.def("configure_cache", configure_cache);
-  m.def("configure_checks", [](const OptionalText &targets, const OptionalText &worker, const OptionalText &libtpu) {
-    check(check_configure(c_string(targets), c_string(worker), c_string(libtpu)));
+  m.def("configure_checks", [](const OptionalText &targets, bool warms, const char *worker, const char *libtpu) {
+    check(check_configure(c_string(targets), warms, worker, libtpu));
   });
   m.def("stats", stats);
   m.def("settle", [] { check(graph_is_started() && !graph_is_forked() ? graph_settle_compiles() : nullptr); }, Waits());
@@ -162,7 +173,7 @@ PYBIND11_MODULE(_C, m) {
   m.attr("MODE_FUSE") = static_cast<int>(MODE_FUSE);
   m.def("enter", enter, py::arg("mode") = py::none(), py::arg("precision") = py::none(),
         py::arg("allows_fallback") = py::none(), py::arg("options") = py::dict(), py::arg("upload_order") = py::none(),
-        py::arg("gathers") = false);
+        py::arg("gathers") = false, py::arg("is_offline") = false);
   m.def("leave", leave_overrides);
   m.def("mode", [] { return static_cast<int>(peek_scope().mode); });
   m.def("precision", [] { return static_cast<int>(peek_scope().precision); });
@@ -176,6 +187,7 @@ PYBIND11_MODULE(_C, m) {
   m.def("buffer_layout", buffer_layout);
   bind_recordings(m);
   bind_compiled_graph(m);
+  bind_offline(m);
 }
 
 }  // namespace systolic

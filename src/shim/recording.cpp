@@ -145,6 +145,7 @@ py::list Recorded::call(const Tensors &arguments) const {
   {
     py::gil_scoped_release released;
     Scope scope = current_scope();
+    if (scope.site && mirrors_) report_compiled_graph(stablehlo(PRINT_LAUNCHED));
     c10::SmallVector<::Storage *, 8> storages(result_count_, nullptr);
     Error *error = recording_call(
         &scope, recording(), parameters_for(arguments).data(), [] { return next_random_key(default_generator()); },
@@ -185,6 +186,12 @@ void Recorded::expect_varying(const Tensors &arguments, size_t argument, int64_t
   }
 }
 
+std::string Recorded::stablehlo(int form) const {
+  Text text = {};
+  check(recording_print(recording(), static_cast<PrintForm>(form), &text));
+  return std::unique_ptr<char, void (*)(void *)>(text_take(&text), std::free).get();
+}
+
 void bind_recordings(py::module_ &m) {
   py::class_<Recorded, std::shared_ptr<Recorded>>(m, "Recorded")
       .def(py::init<const py::function &, const Tensors &, bool, const std::optional<std::string> &>(),
@@ -198,11 +205,11 @@ void bind_recordings(py::module_ &m) {
              Error *error = recording_captures(recorded.recording(), &results);
              return wrap_all(error, results);
            })
-      .def("stablehlo", [](const Recorded &recorded, bool is_portable) {
-        Text text = {};
-        check(recording_print(recorded.recording(), is_portable, &text));
-        return std::string(std::unique_ptr<char, void (*)(void *)>(text_take(&text), std::free).get());
-      });
+      .def("stablehlo", &Recorded::stablehlo);
+  m.attr("PRINT_PLAIN") = static_cast<int>(PRINT_PLAIN);
+  m.attr("PRINT_PORTABLE") = static_cast<int>(PRINT_PORTABLE);
+  m.attr("PRINT_FOR_TPU") = static_cast<int>(PRINT_FOR_TPU);
+  m.attr("PRINT_LOCATED") = static_cast<int>(PRINT_LOCATED);
   m.def("control", control);
   m.attr("COND") = static_cast<int>(COMPOSITE_COND);
   m.attr("WHILE") = static_cast<int>(COMPOSITE_WHILE);

@@ -21,6 +21,7 @@ class Recorded {
   pybind11::list call(const Tensors &arguments) const;
   void prepare(const Tensors &arguments, bool waits) const;
   void expect_varying(const Tensors &arguments, size_t argument, int64_t dim) const;
+  std::string stablehlo(int form) const;
   Recording *recording() const { return recording_.get(); }
 
  private:
@@ -40,8 +41,9 @@ class Recorded {
   std::vector<Output> outputs_;
 };
 
-// recording.cpp and compiled.cpp
+// recording.cpp, compiled.cpp and offline.cpp
 void bind_recordings(pybind11::module_ &m);
 void bind_compiled_graph(pybind11::module_ &m);
+void bind_offline(pybind11::module_ &m);
 
 }  // namespace systolic

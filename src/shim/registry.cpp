@@ -57,7 +57,7 @@ class Registry {
     for (auto part : listed | std::views::split('|')) {
       std::string overload(part.begin(), part.end());
       auto op = c10::Dispatcher::singleton().findSchema({"aten::" + name, overload == "default" ? "" : overload});
-      if (!op) continue;  // an older PyTorch lacks some
+      TORCH_CHECK(op, "the op table names aten::", name, ".", overload, ", which this PyTorch lacks");
       if (!derived) serve(row, op->schema(), *op, call_count);
       for (const char *suffix : {"", "_"}) {
         if (!derived) break;

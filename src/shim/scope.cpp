@@ -64,8 +64,7 @@ void leave_overrides() {
   }
 }
 
-Scope peek_scope() {
-  Overrides overrides = current_overrides();
+static Scope scope_for(const Overrides &overrides) {
   return {overrides.mode.value_or(defaults.mode),
           overrides.precision.value_or(defaults.precision),
           overrides.options.value_or(defaults.options),
@@ -74,9 +73,14 @@ Scope peek_scope() {
           at::globalContext().deterministicAlgorithms()};
 }
 
+Scope peek_scope() { return scope_for(current_overrides()); }
+
 Scope current_scope() {
   if (!graph_is_started()) start_runtime();
-  return peek_scope();
+  Overrides overrides = current_overrides();
+  Scope scope = scope_for(overrides);
+  if (overrides.is_offline) scope.site = current_site();
+  return scope;
 }
 
 void check(Error *error) {

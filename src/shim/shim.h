@@ -21,6 +21,8 @@ inline const c10::Device kDevice(c10::DeviceType::PrivateUse1, 0);
 // module.cpp: the calls into Python, none of which is on the path of an op whose program exists.
 
 void start_runtime();
+int current_site();
+void report_compiled_graph(const std::string &stablehlo);
 void deliver_events(Event *first);
 [[noreturn]] void rethrow_interruption();
 // A RuntimeError of its own type, which tells the compiler that an op must run outside the recording.
@@ -36,6 +38,7 @@ struct Overrides {
   std::optional<const CompileOptions *> options;
   Recorder *recorder = nullptr;
   bool gathers = false;
+  bool is_offline = false;                             // ops are told their sites, and compiled graphs are reported
   const std::vector<int64_t> *upload_order = nullptr;  // interned
 };
 struct Defaults {

@@ -6,6 +6,7 @@
 #include "base/memory.h"
 #include "pjrt/plugin.h"
 #include "pjrt/target.h"
+#include "worker/analysis.h"
 
 static const PJRT_Api *api;
 static Map topologies;
@@ -32,22 +33,52 @@ static Error *find_topology(const char *target_name, PJRT_TopologyDescription **
   return NULL;
 }
 
-static Error *compile_request(const PJRT_TopologyDescription *topology, const Message *request) {
+static Error *compile(const PJRT_TopologyDescription *topology, const Message *request, PJRT_Executable **out) {
   size_t length = 0;
   const char *stablehlo = message_field(request, FIELD_PROGRAM, &length);
   PJRT_Program program = plugin_program(stablehlo, length);
-  PJRT_Compile_Args compile = {.topology = topology, .program = &program};
-  compile.compile_options = message_field(request, FIELD_OPTIONS, &compile.compile_options_size);
-  TRY(PLUGIN_CALL(api, Compile, &compile));
-  PJRT_Executable_Destroy_Args destroy = {.executable = compile.executable};
-  return PLUGIN_CALL(api, Executable_Destroy, &destroy);
+  PJRT_Compile_Args call = {.topology = topology, .program = &program};
+  call.compile_options = message_field(request, FIELD_OPTIONS, &call.compile_options_size);
+  TRY(PLUGIN_CALL(api, Compile, &call));
+  *out = call.executable;
+  return NULL;
+}
+
+// Takes the text.
+static void add_text(Message *reply, const char *name, Text *text) {
+  message_add(reply, name, text->data ? text->data : "", text->length);
+  text_destroy(text);
+}
+
+// The executable is NULL after a refusal.
+static Error *add_wanted(const char *wanted, const PJRT_TopologyDescription *topology, PJRT_Executable *executable,
+                         Message *reply) {
+  Text first = {0}, optimized = {0};
+  bool analyzes = strcmp(wanted, FIELD_FIGURES) == 0;
+  Error *error = analyzes ? analyze_device(api, topology, &first) : NULL;
+  if (!error && executable)
+    error = analyzes ? analyze_program(api, executable, &first, &optimized) : plugin_serialize(api, executable, &first);
+  add_text(reply, wanted, &first);
+  add_text(reply, FIELD_OPTIMIZED, &optimized);
+  return error;
+}
+
+static Error *answer(const char *libtpu_path, const Message *request, Message *reply) {
+  if (!api) TRY(plugin_load(libtpu_path, &api));
+  PJRT_TopologyDescription *topology = NULL;
+  TRY(find_topology(message_field(request, FIELD_TARGET, NULL), &topology));
+  PJRT_Executable_Destroy_Args compiled = {0};
+  Error *refusal = compile(topology, request, &compiled.executable);
+  if (refusal) message_add_string(reply, FIELD_REFUSAL, refusal->message);
+  error_destroy(refusal);
+  const char *wanted = message_field(request, FIELD_WANTED, NULL);
+  Error *error = wanted ? add_wanted(wanted, topology, compiled.executable, reply) : NULL;
+  if (compiled.executable) error_destroy(PLUGIN_CALL(api, Executable_Destroy, &compiled));
+  return error;
 }
 
 void compiler_answer(const char *libtpu_path, const Message *request, Message *reply) {
-  PJRT_TopologyDescription *topology = NULL;
-  Error *failure = api ? NULL : plugin_load(libtpu_path, &api);
-  if (!failure) failure = find_topology(message_field(request, FIELD_TARGET, NULL), &topology);
-  Error *error = failure ? failure : compile_request(topology, request);
-  if (error) message_add_string(reply, failure ? FIELD_FAILURE : FIELD_REFUSAL, error->message);
-  error_destroy(error);
+  Error *failure = answer(libtpu_path, request, reply);
+  if (failure) message_add_string(reply, FIELD_FAILURE, failure->message);
+  error_destroy(failure);
 }

@@ -15,19 +15,27 @@ static const char RUNS_ONLY_ON_THE_HOST[] =
     "  %y = stablehlo.dot %x, %x : (tensor<8x8xi64>, tensor<8x8xi64>) -> tensor<8x8xi64>\n"
     "  return %y : tensor<8x8xi64> }";
 
+static Error *check_program(const char *stablehlo, const char *target) {
+  Text text = {(char *)stablehlo, strlen(stablehlo)};
+  OfflineJob job;
+  TRY(check_prepare_job(target, &text, NULL, &job));
+  return check_compile(&job);
+}
+
 static Error *configure(const char *targets) {
-  return check_configure(targets, check_variable("SYSTOLIC_TEST_WORKER"), check_variable("SYSTOLIC_TEST_LIBTPU"));
+  return check_configure(targets, false, check_variable("SYSTOLIC_TEST_WORKER"),
+                         check_variable("SYSTOLIC_TEST_LIBTPU"));
 }
 
 static void test_configuration(void) {
   CHECK_ERROR(check_program(ACCEPTED, "v5e-1"), ERR_INTERNAL, "not configured");
   CHECK_OK(configure(" v5e-1, V6E-1,,v5e-1"));
   CHECK_ERROR(configure("v5e-1,v9-3"), ERR_VALUE, "'v9-3'; the known ones are v5e-1, v5e-4");
-  CHECK_ERROR(check_configure("v5e-1", "/nonexistent", "/nonexistent"), ERR_RUNTIME, "Reinstall");
-  CHECK_ERROR(check_configure("v5e-1", check_variable("SYSTOLIC_TEST_WORKER"), "/nonexistent"), ERR_RUNTIME,
+  CHECK_ERROR(check_configure("v5e-1", false, "/nonexistent", "/nonexistent"), ERR_RUNTIME, "Reinstall");
+  CHECK_ERROR(check_configure("v5e-1", false, check_variable("SYSTOLIC_TEST_WORKER"), "/nonexistent"), ERR_RUNTIME,
               "Install libtpu");
   CHECK(check_is_enabled() && check_settings()->target_count == 2);
-  CHECK_OK(check_configure("", NULL, NULL));
+  CHECK_OK(check_configure("", false, NULL, NULL));
   CHECK(!check_is_enabled());
   CHECK_EQUAL(find_child_of(getpid()), 0);
 }
@@ -89,7 +97,7 @@ static void test_a_worker_killed_while_idle_is_replaced(void) {
 }
 
 static void test_a_wrong_library_is_no_refusal(void) {
-  CHECK_OK(check_configure(NULL, check_variable("SYSTOLIC_TEST_WORKER"), "/etc/passwd"));
+  CHECK_OK(check_configure(NULL, false, check_variable("SYSTOLIC_TEST_WORKER"), "/etc/passwd"));
   CHECK_ERROR(check_program(ACCEPTED, "v5e-1"), ERR_RUNTIME, "Cannot check the program for v5e-1: Cannot load");
 }
 
@@ -121,9 +129,10 @@ static void test_options_reach_libtpu(void) {
   for (int i = 0; i < 4; i++) CHECK_OK(compile_options_with(options, accepted[i][0], accepted[i][1], &options));
   const CheckSettings *settings = check_settings();
   Text text = program_adding(1);
-  CHECK_OK(check_compile(settings, settings->targets[0], &text, options));
+  CHECK_OK(check_compile(&(OfflineJob){settings->launch, settings->targets[0], &text, options}));
   CHECK_OK(compile_options_with(options, "xla_tpu_nonsense", "1", &options));
-  CHECK_ERROR(check_compile(settings, settings->targets[0], &text, options), ERR_RUNTIME, "'xla_tpu_nonsense'");
+  CHECK_ERROR(check_compile(&(OfflineJob){settings->launch, settings->targets[0], &text, options}), ERR_RUNTIME,
+              "'xla_tpu_nonsense'");
   text_destroy(&text);
 }
 

@@ -262,17 +262,17 @@ static void test_acceptances_are_remembered_by_target(void) {
   const char *worker = check_variable("SYSTOLIC_TEST_WORKER"), *libtpu = check_variable("SYSTOLIC_TEST_LIBTPU");
   use_new_directory(PLENTY);
   build_and_verify(0);
-  CHECK_OK(check_configure("v5e-1", worker, libtpu));
+  CHECK_OK(check_configure("v5e-1", false, worker, libtpu));
   CHECK_EQUAL(build_and_verify(0), SOURCE_DISK);
   CHECK_EQUAL(executables_stats().checks, 1);
   executables_shutdown();
 
   build_and_verify(0);
   CHECK(executables_stats().check_hits == 1 && !find_child_of(getpid()));
-  CHECK_OK(check_configure("v5e-1,v6e-1", worker, libtpu));
+  CHECK_OK(check_configure("v5e-1,v6e-1", false, worker, libtpu));
   build_and_verify(0);
   CHECK(executables_stats().checks == 2 && executables_stats().check_hits == 2);
-  CHECK_OK(check_configure(NULL, NULL, NULL));
+  CHECK_OK(check_configure(NULL, false, NULL, NULL));
 }
 
 static void test_a_broken_remote_worker_costs_one_warning(void) {

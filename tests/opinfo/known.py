@@ -206,7 +206,7 @@ TABLE = [
         factor=10,
     ),
     Looser(
-        "nn.functional.ctc_loss",
+        "nn.functional.ctc_loss module.nn.CTCLoss",
         "the gradient is the exponential of a difference of logarithms near -150",
         dtypes="f32",
         variants="grad*",

@@ -76,7 +76,7 @@ class _Segment:
             raise
         self._expect_varying(recorded, arguments, tensors)
         if self._texts is not None and self._settings.debug is not None:
-            self._texts.append(recorded.stablehlo(False))
+            self._texts.append(recorded.stablehlo(_C.PRINT_PLAIN))
             self._settings.debug.compiled_executables.append(recorded)
         self._prepare(recorded, arguments, tensors)
         self._recordings.add(key, recorded)

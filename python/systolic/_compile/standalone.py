@@ -49,4 +49,4 @@ def lower_exported(
         name: weight.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
         for name, weight in weights.items()
     }
-    return recorded.stablehlo(True), copies, [str(spec.target) for spec in updated]
+    return recorded.stablehlo(_C.PRINT_PORTABLE), copies, [str(spec.target) for spec in updated]

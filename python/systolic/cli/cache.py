@@ -8,6 +8,7 @@ import stat
 from pathlib import Path
 
 from systolic import _cache, _env
+from systolic._units import size_text
 
 # The names that src/cache/entry.c gives. The directory is the user's choice, and may hold other files.
 _ENTRY_NAME = re.compile(r"[0-9a-f]{32}\.(program|accepted)(\.partial)?")
@@ -19,27 +20,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    settings = _cache.settings()
-    if settings.directory is None:
-        print("The cache is off: TORCH_TPU_TIER2_COMPILATION_CACHE disables it, or there is no home directory.")
-    elif arguments.action == "clear":
-        _clear(Path(settings.directory))
+    directory = _cache.settings().directory
+    if directory is not None and arguments.action == "clear":
+        _clear(Path(directory))
     else:
-        _show(Path(settings.directory), settings.max_bytes)
+        print(*describe(), sep="\n")
 
 
-def _show(directory: Path, max_bytes: int) -> None:
+def describe() -> list[str]:
+    """The cache's state, as lines."""
+    path, max_bytes, _ = _cache.settings()
+    if path is None:
+        return ["The cache is off: TORCH_TPU_TIER2_COMPILATION_CACHE disables it, or there is no home directory."]
+    directory = Path(path)
     entries = _entries(directory)
     remote = _env.text(_cache.REMOTE_VARIABLE) or "none"
     rows = {
         "directory": f"{directory}{_objection(directory)}",
         "programs": sum(path.suffix == ".program" for path in entries),
         "passed checks": sum(path.suffix == ".accepted" for path in entries),
-        "size": f"{_size_text(sum(entries.values()))} of {_size_text(max_bytes)}",
-        "remote store": re.sub(r"(?<=://)([^/:@]*):[^/]*@", r"\1:***@", remote),
+        "size": f"{size_text(sum(entries.values()))} of {size_text(max_bytes)}",
+        "remote store": re.sub(r"(?<=\?)\S+", "***", re.sub(r"(?<=://)([^/:@]*):[^/]*@", r"\1:***@", remote)),
     }
-    for label, value in rows.items():
-        print(f"{label:<15}{value}")
+    return [f"{label:<15}{value}" for label, value in rows.items()]
 
 
 def _clear(directory: Path) -> None:
@@ -48,7 +51,7 @@ def _clear(directory: Path) -> None:
     for path in entries:
         path.unlink(missing_ok=True)
     files = "1 file" if len(entries) == 1 else f"{len(entries)} files"
-    print(f"Removed {files} ({_size_text(sum(entries.values()))}) from {directory}")
+    print(f"Removed {files} ({size_text(sum(entries.values()))}) from {directory}")
 
 
 def _entries(directory: Path) -> dict[Path, int]:
@@ -68,10 +71,3 @@ def _objection(directory: Path) -> str:
     if status.st_uid not in (0, os.geteuid()):
         return " (not used: it belongs to another user)"
     return " (not used: other users can write to it)" if status.st_mode & (stat.S_IWGRP | stat.S_IWOTH) else ""
-
-
-def _size_text(count: int) -> str:
-    for unit, shift in (("GiB", 30), ("MiB", 20), ("KiB", 10)):
-        if count >> shift:
-            return f"{count / (1 << shift):.1f} {unit}"
-    return f"{count} B"

@@ -17,7 +17,7 @@ from torch.accelerator.memory import get_memory_info as mem_get_info
 
 from systolic import _C
 from systolic._explain import explain
-from systolic.tpu import _modes, _options, compiler, export, optimizers
+from systolic.tpu import _modes, _options, compiler, export, offline, optimizers
 from systolic.tpu._device import (
     current_device,
     device,
@@ -90,6 +90,7 @@ __all__ = [
     "memory_allocated",
     "memory_reserved",
     "memory_stats",
+    "offline",
     "optimizers",
     "precision",
     "reset_accumulated_memory_stats",

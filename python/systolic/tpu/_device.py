@@ -6,7 +6,7 @@ from typing import Literal
 
 import torch
 
-from systolic import _C, _runtime
+from systolic import _C, _hardware, _runtime
 
 DeviceLike = torch.device | str | int | None
 
@@ -88,15 +88,45 @@ class DeviceProperties:
 
     name: str
     total_memory: int
+    """The bytes that tensors and programs may take."""
     multi_processor_count: int = 1
+    # The rest are the chip's published figures, and are None or 0 on the host.
+    version: str | None = None
+    topology: str | None = None
+    """Of this host's devices."""
+    devices_per_chip: int = 0
+    hbm_bytes_per_chip: int = 0
+    hbm_bytes_per_device: int = 0
+    bf16_flops_per_chip: float = 0
+    bf16_flops_per_device: float = 0
+    sparse_cores_per_device: int = 0
+    sparse_core_simd_width: int | None = None
 
 
 def get_device_properties(device: DeviceLike = None) -> DeviceProperties:
-    """The device's name and its memory in bytes. On the host these are the CPU's."""
+    """The device's name, its memory in bytes, and a TPU's figures. On the host the first two are the CPU's."""
     check_device(device)
     init()
     _, kind, memory = _C.runtime_info()
-    return DeviceProperties(kind if runtime() == "tpu" else f"XLA host ({kind})", memory)
+    if runtime() == "host":
+        return DeviceProperties(f"XLA host ({kind})", memory)
+    tpus = _hardware.find_tpus()
+    chip = tpus[0].chip if tpus else None
+    if chip is None:
+        return DeviceProperties(kind, memory)
+    return DeviceProperties(
+        chip.name,
+        memory,
+        version=chip.version,
+        topology=chip.host_topologies.get(sum(tpu.node is not None for tpu in tpus)),
+        devices_per_chip=chip.devices_per_chip,
+        hbm_bytes_per_chip=chip.hbm_bytes,
+        hbm_bytes_per_device=chip.hbm_bytes // chip.devices_per_chip,
+        bf16_flops_per_chip=chip.bf16_flops,
+        bf16_flops_per_device=chip.bf16_flops_per_device,
+        sparse_cores_per_device=chip.sparse_cores_per_device,
+        sparse_core_simd_width=chip.sparse_core_simd_width,
+    )
 
 
 def get_device_name(device: DeviceLike = None) -> str:

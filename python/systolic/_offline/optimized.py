@@ -1,0 +1,135 @@
+"""Reads the cycles that libtpu estimates for each instruction of an optimized program."""
+
+import collections
+import dataclasses
+import re
+from collections.abc import Iterator
+
+# Field numbers in XLA's hlo.proto and xla_data.proto.
+_MODULE = 1
+_COMPUTATIONS, _ENTRY_ID = 3, 6
+_INSTRUCTIONS, _COMPUTATION_ID = 2, 5
+_OPCODE, _METADATA, _LITERAL, _CALL_TARGET, _CALLED, _BACKEND_CONFIG, _DIRECTION = 2, 7, 8, 28, 38, 43, 63
+_OP_NAME = 2
+_INT32S = 4
+
+# These move no data, work on scalars, or overlap with others.
+_FREE = re.compile(
+    r"parameter|constant|tuple|get-tuple-element|bitcast|opt-barrier|after-all|.*-(start|update|done)|add|subtract|multiply"
+    r"|divide|compare|select|and|or|xor|not|shift-.*|convert|bitcast-convert|clamp|maximum|minimum|negate"
+    r"|ConcatBitcast|X64.*|AllocateBuffer|Assume.*"
+)
+# The compiler's way to say that it has no idea.
+_MOST_CYCLES = 1 << 62
+
+
+@dataclasses.dataclass
+class Cycles:
+    """A program's, by the site and the ATen op from which each instruction came."""
+
+    by_origin: collections.Counter[tuple[int, str]] = dataclasses.field(default_factory=collections.Counter)
+    instructions: collections.Counter[tuple[int, str]] = dataclasses.field(default_factory=collections.Counter)
+    with_each_loop_once: int = 0
+    unestimated: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
+    counted_loops: int = 0
+    open_loops: int = 0
+    """Those whose count of iterations is not a constant. Their bodies count once."""
+    branches: int = 0
+
+    def add(self, other: "Cycles", times: int = 1) -> None:
+        self.by_origin.update({origin: cycles * times for origin, cycles in other.by_origin.items()})
+        self.instructions += other.instructions
+        self.unestimated += other.unestimated
+        self.with_each_loop_once += other.with_each_loop_once
+        self.counted_loops += other.counted_loops
+        self.open_loops += other.open_loops
+        self.branches += other.branches
+
+
+class _Message:
+    """A protocol buffer, one level deep."""
+
+    def __init__(self, data: bytes) -> None:
+        self._fields: dict[int, list[int | bytes]] = collections.defaultdict(list)
+        at = 0
+        while at < len(data):
+            tag, at = _varint(data, at)
+            wire_type = tag & 7
+            count, at = _varint(data, at) if wire_type in (0, 2) else (8 if wire_type == 1 else 4, at)
+            self._fields[tag >> 3].append(data[at : at + count] if wire_type else count)
+            at += count if wire_type else 0
+
+    def raw(self, field: int) -> bytes:
+        return b"".join(each for each in self._fields[field] if isinstance(each, bytes))
+
+    def text(self, field: int) -> str:
+        return self.raw(field).decode(errors="replace")
+
+    def messages(self, field: int) -> list["_Message"]:
+        return [_Message(each) for each in self._fields[field] if isinstance(each, bytes)]
+
+    def numbers(self, field: int) -> Iterator[int]:
+        for each in self._fields[field]:
+            if isinstance(each, int):
+                yield each
+                continue
+            at = 0
+            while at < len(each):
+                number, at = _varint(each, at)
+                yield number
+
+
+def _varint(data: bytes, start: int) -> tuple[int, int]:
+    number = 0
+    for place, byte in enumerate(data[start : start + 10]):
+        number |= (byte & 0x7F) << 7 * place
+        if byte < 0x80:
+            return number, start + place + 1
+    raise ValueError("libtpu's optimized program is not a protocol buffer")
+
+
+def count_cycles(optimized: bytes) -> Cycles:
+    """For a serialized HloModuleProtoWithConfig."""
+    module = _Message(_Message(optimized).raw(_MODULE))
+    computations = {next(each.numbers(_COMPUTATION_ID), 0): each for each in module.messages(_COMPUTATIONS)}
+    return _count(computations[next(module.numbers(_ENTRY_ID), 0)], computations)
+
+
+def _count(computation: _Message, computations: dict[int, _Message]) -> Cycles:
+    total = Cycles()
+    for instruction in computation.messages(_INSTRUCTIONS):
+        opcode = instruction.text(_OPCODE)
+        called = [computations[number] for number in instruction.numbers(_CALLED)]
+        if opcode == "while":
+            body, condition = called
+            iterations = _iterations(condition)
+            total.add(_count(body, computations), 1 if iterations is None else iterations)
+            total.open_loops += iterations is None
+            total.counted_loops += iterations is not None
+        elif opcode in ("conditional", "call"):
+            total.add(max((_count(each, computations) for each in called), key=lambda side: side.by_origin.total()))
+            total.branches += opcode == "conditional"
+        else:
+            _count_instruction(instruction, opcode, total)
+    return total
+
+
+def _count_instruction(instruction: _Message, opcode: str, total: Cycles) -> None:
+    kind = instruction.text(_CALL_TARGET) or opcode
+    named = re.search(r"site(\d+)/(\w*)", _Message(instruction.raw(_METADATA)).text(_OP_NAME))
+    origin = (int(named[1]), named[2] or kind) if named else (0, kind)
+    estimate = re.search(rb'"estimated_cycles":"(\d+)"', instruction.raw(_BACKEND_CONFIG))
+    if estimate and int(estimate[1]) < _MOST_CYCLES:
+        total.by_origin[origin] += int(estimate[1])
+        total.instructions[origin] += 1
+        total.with_each_loop_once += int(estimate[1])
+    elif not _FREE.fullmatch(kind):
+        total.unestimated[origin[1]] += 1
+
+
+def _iterations(condition: _Message) -> int | None:
+    """Our loops, and those that XLA adds, count up by one from zero."""
+    instructions = [(each.text(_OPCODE), each) for each in condition.messages(_INSTRUCTIONS)]
+    tests = [each.text(_DIRECTION) for opcode, each in instructions if opcode == "compare"]
+    bounds = [bound for _, each in instructions for bound in _Message(each.raw(_LITERAL)).numbers(_INT32S)]
+    return bounds[0] if tests == ["LT"] and len(bounds) == 1 and bounds[0] < 1 << 31 else None

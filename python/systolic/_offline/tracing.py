@@ -1,0 +1,168 @@
+"""Records a function as it would run on the device, and leaves its tensors and objects as they were.
+
+For the length of the call, each tensor that the function can reach trades its insides with a placeholder. So a model,
+its optimizer and any closure all see a tensor on "tpu", and still see the same object.
+"""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from systolic import _C
+from systolic._offline import sites
+from systolic._offline.reach import Reach, reach
+
+_compiled_graphs: dict[str, None] = {}
+
+
+@dataclasses.dataclass
+class Trace:
+    """One call of the function."""
+
+    recorded: _C.Recorded
+    compiled_graphs: list[str]
+    """The program of each graph of `torch.compile` that it ran."""
+
+
+def on_compiled_graph(stablehlo: str) -> None:
+    """The shim calls this."""
+    if stablehlo:
+        _compiled_graphs[stablehlo] = None
+
+
+def trace(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Trace:
+    """A step that gives an optimizer its state is recorded a second time, since that is the step that repeats."""
+    optimizers = reach(function, args, kwargs).optimizers
+    with contextlib.ExitStack() as stack:
+        for optimizer in optimizers:
+            stack.enter_context(_with_own_state(optimizer))
+        sizes = [len(optimizer.state) for optimizer in optimizers]
+        first = _trace_without_reads(function, args, kwargs)
+        if sizes == [len(optimizer.state) for optimizer in optimizers]:
+            return first
+        second = _trace_without_reads(function, args, kwargs)
+        return Trace(second.recorded, list(dict.fromkeys(first.compiled_graphs + second.compiled_graphs)))
+
+
+@contextlib.contextmanager
+def _with_own_state(optimizer: torch.optim.Optimizer) -> Iterator[None]:
+    state, settings = optimizer.state, [dict(group) for group in optimizer.param_groups]
+    optimizer.state = _copy_state(optimizer, torch.clone, lambda tensor: tensor.is_cpu and not tensor.dim())
+    try:
+        yield
+    finally:
+        optimizer.state = state
+        for group, saved in zip(optimizer.param_groups, settings, strict=False):
+            group.update(saved)
+
+
+def _copy_state(
+    optimizer: torch.optim.Optimizer, convert: Callable[[Any], Any], applies: Callable[[torch.Tensor], bool]
+) -> Any:
+    state = optimizer.state.copy()
+    for parameter, own in state.items():
+        state[parameter] = pytree.tree_map_only(torch.Tensor, lambda x: convert(x) if applies(x) else x, own)
+    return state
+
+
+def _trace_without_reads(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Trace:
+    try:
+        return _trace_once(function, args, kwargs)
+    except _C.NeedsDataError:
+        # Libraries that peek at a tensor to take a short cut, as Transformers does with masks, don't when compiled.
+        earlier, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, True
+        try:
+            return _trace_once(function, args, kwargs)
+        finally:
+            torch.compiler._is_compiling_flag = earlier
+
+
+def _trace_once(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Trace:
+    before = reach(args, kwargs, function)
+    tensors = _bound_for_device(before, reach_of_arguments=pytree.tree_leaves((args, kwargs)))
+    snapshots = [(container, container.copy()) for container in before.containers if _can_restore(container)]
+
+    def run(placeholders: list[torch.Tensor]) -> list[torch.Tensor]:
+        given = {_storage_of(placeholder) for placeholder in placeholders}
+
+        def is_new(thing: object) -> bool:
+            return isinstance(thing, torch.Tensor) and thing.device.type == "tpu" and _storage_of(thing) not in given
+
+        with _standing_in(tensors, placeholders):
+            try:
+                after = reach(function(*args, **kwargs), args, kwargs, function).tensors
+                grads = [tensor.grad for tensor in after if tensor.is_leaf]
+                # What is returned, or left in a place from which it can be read, must be computed.
+                results = [tensor.detach() for tensor in (*after, *grads) if tensor is not None and is_new(tensor)]
+                for optimizer in before.optimizers:
+                    optimizer.state = _copy_state(optimizer, _blank_like, is_new)
+                return results
+            finally:
+                _restore(snapshots, is_new)
+
+    _compiled_graphs.clear()
+    _C.enter(is_offline=True)
+    try:
+        # No data is needed to draw a random number, and none may be used up.
+        with torch.random.fork_rng(devices=[]):
+            recorded = _C.Recorded(run, [_blank_like(tensor) for tensor in tensors])
+    except RuntimeError as error:
+        if "meta" in str(error) and "device" in str(error):
+            error.add_note("If that is a weight which the function finds by other means, pass its model in `args`.")
+        raise
+    finally:
+        _C.leave()
+        sites.forget_autograd_nodes()
+    return Trace(recorded, list(_compiled_graphs))
+
+
+def _bound_for_device(found: Reach, reach_of_arguments: list[Any]) -> list[torch.Tensor]:
+    """Of the tensors on the CPU, those that a user would move are the arguments and what belongs to a model."""
+    moved = [*reach_of_arguments]
+    for module in found.modules:
+        moved += [*module._parameters.values(), *module._buffers.values()]
+    for optimizer in found.optimizers:
+        moved += [each for each in pytree.tree_leaves(list(optimizer.state.values())) if getattr(each, "ndim", 0)]
+    identities = set(map(id, moved))
+    chosen = [tensor for tensor in found.tensors if not tensor.is_cpu or id(tensor) in identities]
+    return [tensor for tensor in chosen if not isinstance(tensor, torch._subclasses.FakeTensor)]
+
+
+@contextlib.contextmanager
+def _standing_in(tensors: list[torch.Tensor], placeholders: list[torch.Tensor]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for tensor, placeholder in zip(tensors, placeholders, strict=True):
+            stand_in = placeholder.detach().requires_grad_(tensor.requires_grad)
+            torch._C._swap_tensor_impl(tensor, stand_in)
+            stack.callback(torch._C._swap_tensor_impl, tensor, stand_in)
+        yield
+
+
+def _can_restore(container: object) -> bool:
+    return type(container).__module__ in ("builtins", "collections")
+
+
+def _restore(snapshots: list[tuple[Any, Any]], is_new: Callable[[object], bool]) -> None:
+    """Undoes each change that left a recorded tensor, which has no data, in one of the user's objects."""
+    for container, saved in snapshots:
+        old = set(map(id, _items(saved)))
+        added = [item for item in _items(container) if id(item) not in old]
+        if any(map(is_new, pytree.tree_leaves(added))):
+            container.clear()
+            (container.update if isinstance(container, dict) else container.extend)(saved)
+
+
+def _items(container: Any) -> list[Any]:
+    return list(container.values() if isinstance(container, dict) else container)
+
+
+def _blank_like(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty_like(tensor, device="meta", requires_grad=False)
+
+
+def _storage_of(tensor: torch.Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)

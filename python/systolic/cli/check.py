@@ -1,0 +1,103 @@
+"""Tell whether a Hugging Face model fits on a TPU, and estimate its speed, with no TPU and no weights."""
+
+import argparse
+import json
+import os
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from systolic._units import flops_text, size_text, time_text
+
+if TYPE_CHECKING:
+    from systolic.tpu.offline import Report
+
+_DTYPES = {"bf16": "bfloat16", "f16": "float16", "fp16": "float16", "f32": "float32", "fp32": "float32"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", help="a model's name on the hub, its folder, or its config.json")
+    add("--target", action="extend", nargs="+", help="one or more, such as v5e-1,v6e-1 (default: v6e-1)")
+    add("--train", action="store_true", help="a training step with AdamW, and not a forward pass")
+    add("--batch", type=_positive, default=1, help="default: 1")
+    add("--length", type=_positive, help="tokens (default: 1024, or as many as the model takes)")
+    add("--dtype", type=_dtype_name, default="bfloat16", help="of the weights: bfloat16 (default), float16 or float32")
+    add("--json", action="store_true", help="print the reports as JSON")
+
+
+def _positive(text: str) -> int:
+    if not text.strip().isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number above 0, but got {text!r}")
+    return int(text)
+
+
+def _dtype_name(text: str) -> str:
+    name = text.strip().lower().removeprefix("torch.")
+    if _DTYPES.get(name, name) not in _DTYPES.values():
+        raise argparse.ArgumentTypeError(f"must be bfloat16, float16 or float32, but got {text!r}")
+    return _DTYPES.get(name, name)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    # A TPU or GPU that this machine may have is left to others.
+    os.environ["TORCH_TPU_PLATFORM"] = "host"
+    import torch
+
+    from systolic import _runtime
+    from systolic._offline import tracing, verdict, workloads
+    from systolic.tpu.offline import checked_target
+
+    _runtime.start(announces=False)
+    names = ",".join(arguments.target or ["v6e-1"]).replace(",", " ").split()
+    if not names:
+        raise ValueError("--target needs a name, such as v6e-1")
+    targets = list(dict.fromkeys(map(checked_target, names)))
+    workload = workloads.build(arguments.model, arguments.batch, arguments.length, getattr(torch, arguments.dtype))
+    trace = tracing.trace(workload.training_step() if arguments.train else workload.forward_pass(), (), {})
+    reports = []
+    for target in targets:
+        if sys.stderr.isatty():
+            print(f"Compiling for {target}; a large model takes minutes", file=sys.stderr)
+        reports.append(verdict.judge(trace, target))
+
+    facts: dict[str, Any] = {
+        "model": arguments.model,
+        **workload.facts(),
+        "dtype": arguments.dtype,
+        "train": arguments.train,
+    }
+    if arguments.json:
+        print(json.dumps({**facts, "reports": [report.to_dict() for report in reports]}, indent=2))
+    else:
+        print(_heading(facts), _table(reports), *reports, sep="\n\n")
+
+
+def _heading(facts: dict[str, Any]) -> str:
+    work = "a training step with AdamW" if facts["train"] else "a forward pass"
+    inputs = ", ".join(f"{name} {shape}" for name, shape in facts["inputs"].items())
+    return (
+        f"{facts['architecture']}, {facts['parameters']:,} parameters in {facts['dtype']}: {work} on {inputs}\n"
+        "Compiled by libtpu for one device, and not run. Times are estimates."
+    )
+
+
+def _table(reports: list["Report"]) -> str:
+    def known(value: float | None, text: Callable[[float], str]) -> str:
+        return "-" if value is None else text(value)
+
+    rows = [["Target", "Fits", "HBM", "Limit", "Work", "Estimated time", "Utilization"]]
+    rows += [
+        [
+            report.target,
+            "yes" if report.fits else f"no, by {size_text(report.excess_bytes)}",
+            size_text(report.peak_hbm_bytes),
+            size_text(report.hbm_limit_bytes),
+            known(report.flops, flops_text),
+            known(report.estimated_seconds, time_text),
+            known(report.utilization, "{:.0%}".format),
+        ]
+        for report in reports
+    ]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -1,0 +1,52 @@
+#include "pjrt/offline.h"
+
+#include "pjrt/identity.h"
+
+static CompileDestination destination_of(const OfflineJob *job) {
+  return (CompileDestination){"tpu", 0, job->launch->xla_flags};
+}
+
+static Message request_for(const OfflineJob *job) {
+  Text proto = {0};
+  CompileDestination destination = destination_of(job);
+  compile_options_encode(job->options, &destination, job->stablehlo->length, &proto);
+  Message request = {0};
+  message_add_string(&request, FIELD_TARGET, job->target->name);
+  message_add(&request, FIELD_OPTIONS, proto.data, proto.length);
+  message_add(&request, FIELD_PROGRAM, job->stablehlo->data, job->stablehlo->length);
+  text_destroy(&proto);
+  return request;
+}
+
+void offline_compile(const OfflineJob *job, const char *wanted, Message *reply) {
+  Message request = request_for(job);
+  if (wanted) message_add_string(&request, FIELD_WANTED, wanted);
+  workers_ask(job->launch, &request, reply);
+  message_destroy(&request);
+}
+
+Error *offline_error(const OfflineJob *job, const Message *reply) {
+  const char *refusal = message_field(reply, FIELD_REFUSAL, NULL), *failure = message_field(reply, FIELD_FAILURE, NULL);
+  const char *name = job->target->name;
+  if (refusal) return error_create(ERR_RUNTIME, "libtpu refused to compile the program for %s: %s", name, refusal);
+  return failure ? error_create(ERR_RUNTIME, "Cannot check the program for %s: %s", name, failure) : NULL;
+}
+
+Fingerprint offline_verdict_key(const OfflineJob *job) {
+  Message request = request_for(job);
+  Fingerprint key = job->launch->libtpu_identity;
+  hash_bytes(&key, request.encoded.data, request.encoded.length);
+  message_destroy(&request);
+  return key;
+}
+
+Fingerprint offline_compiler_identity(const OfflineJob *job) {
+  Fingerprint identity = job->launch->libtpu_identity;
+  identity_hash_tpu(&identity, job->target->name, 1);
+  return identity;
+}
+
+Fingerprint offline_program_key(const OfflineJob *job) {
+  CompileDestination destination = destination_of(job);
+  return identity_with_program(offline_compiler_identity(job), &destination, job->stablehlo, job->options);
+}

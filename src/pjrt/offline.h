@@ -1,0 +1,25 @@
+// offline.h: one compile by libtpu, in a worker, for a TPU that is not here. Callable from any thread.
+#pragma once
+
+#include "pjrt/options.h"
+#include "pjrt/target.h"
+#include "pjrt/workers.h"
+
+typedef struct {
+  const WorkerLaunch *launch;
+  const OfflineTarget *target;
+  const Text *stablehlo;
+  const CompileOptions *options;
+} OfflineJob;
+
+// Blocks. wanted is a value for FIELD_WANTED, or NULL. The caller destroys the reply.
+void offline_compile(const OfflineJob *job, const char *wanted, Message *reply);
+// The reply's refusal or failure, naming the target.
+MUST_USE Error *offline_error(const OfflineJob *job, const Message *reply);
+
+// Covers everything that the verdict depends on.
+Fingerprint offline_verdict_key(const OfflineJob *job);
+// For a target of one chip: runtime_compiler_identity and loaded_program_key, as a process that runs alone on such a
+// chip, with the same libtpu and flags, will compute them.
+Fingerprint offline_compiler_identity(const OfflineJob *job);
+Fingerprint offline_program_key(const OfflineJob *job);

@@ -1,0 +1,55 @@
+// offline.cpp: compiles for a TPU that is not here, as Python sees them.
+#include <c10/util/ScopeExit.h>
+
+#include "shim/recording.h"
+
+extern "C" {
+#include "cache/build.h"
+}
+
+namespace py = pybind11;
+
+namespace systolic {
+namespace {
+
+// It borrows from itself, so it is never copied.
+struct Job {
+  Job(std::string stablehlo, const char *target) : program(std::move(stablehlo)) {
+    check(check_prepare_job(target, &text, compile_options_for_compiled_graph(peek_scope().options), &job));
+    job.target = offline_target_one_chip(job.target);
+  }
+  std::string program;
+  Text text = {program.data(), program.size()};
+  OfflineJob job = {};
+};
+
+py::dict analyze(const Job &own) {
+  Message reply = {};
+  auto destroy = c10::make_scope_exit([&] { message_destroy(&reply); });
+  (py::gil_scoped_release(), offline_compile(&own.job, FIELD_FIGURES, &reply));
+  py::dict fields;
+  size_t count = 0;
+  for (const char *name : {FIELD_REFUSAL, FIELD_FAILURE, FIELD_FIGURES, FIELD_OPTIMIZED})
+    if (const char *bytes = message_field(&reply, name, &count)) fields[name] = py::bytes(bytes, count);
+  return fields;
+}
+
+}  // namespace
+
+void bind_offline(py::module_ &m) {
+  using Waits = py::call_guard<py::gil_scoped_release>;
+  py::class_<Job>(m, "OfflineJob")
+      .def(py::init<std::string, const char *>())
+      .def_property_readonly("chip", [](const Job &own) { return own.job.target->name; })
+      .def("analyze", analyze)
+      .def(
+          "store",
+          [](const Job &own) {
+            bool was_known = false;
+            check(build_ahead(own.job, &was_known));
+          },
+          Waits());
+  m.def("interrupt_offline_jobs", [] { workers_suspend(), workers_resume(); }, Waits());
+}
+
+}  // namespace systolic

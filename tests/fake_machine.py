@@ -1,0 +1,75 @@
+"""A TPU machine made of files: its sysfs, its device nodes, its processes, and the strict plugin for its libtpu.
+
+`python -m tests.fake_machine ARGUMENTS` runs pytest on such a machine.
+"""
+
+import sys
+import tempfile
+import textwrap
+from pathlib import Path
+
+from systolic import _platform
+from tests import ROOT
+from tests.support import run_python
+
+STRICT_PLUGIN = ROOT / "build/extension/libtpu-strict.so"
+V5E = "0x0063"
+
+
+class FakeMachine:
+    def __init__(self, root):
+        self.root = root
+        self._count = 0
+
+    def add_pci_device(self, device=V5E, *, vendor="0x1ae0", has_node=True):
+        """Returns the path of its node."""
+        group, self._count = self._count, self._count + 1
+        directory = self.root / f"sys/bus/pci/devices/0000:00:{group:02x}.0"
+        directory.mkdir(parents=True)
+        (directory / "vendor").write_text(f"{vendor}\n")
+        (directory / "device").write_text(f"{device}\n")
+        (directory / "iommu_group").symlink_to(f"../../../kernel/iommu_groups/{group}")
+        node = self.root / f"dev/vfio/{group}"
+        node.parent.mkdir(parents=True, exist_ok=True)
+        if has_node:
+            node.symlink_to("/dev/null")
+        return node
+
+    def add_process(self, pid, name, holding):
+        descriptors = self.root / f"proc/{pid}/fd"
+        descriptors.mkdir(parents=True)
+        (descriptors / "7").symlink_to(holding)
+        descriptors.with_name("comm").write_text(f"{name}\n")
+
+    def run(self, code, *, check=True, **env):
+        """Runs the code as a user of this machine would, with no variable set for it but the path of its libtpu."""
+        (self.root / "report").unlink(missing_ok=True)
+        settings = {
+            "TORCH_TPU_PLATFORM": None,
+            "TPU_LIBRARY_PATH": STRICT_PLUGIN,
+            "STRICT_TPU_HOST_PLUGIN": _platform._package_file("xla_plugins", "xla_cpu_pjrt/xla_cpu_pjrt.so"),
+            "STRICT_TPU_REPORT": self.root / "report",
+        }
+        prelude = f"import pathlib, systolic._hardware\nsystolic._hardware.ROOT = pathlib.Path({str(self.root)!r})\n"
+        return run_python(prelude + textwrap.dedent(code), settings | env, check=check, timeout=3600)
+
+    def report(self):
+        """The variables and options with which the last run's client started, and `closed` if it was destroyed."""
+        return dict(line.split("=", 1) for line in (self.root / "report").read_text().splitlines())
+
+    def run_pytest(self, *arguments, check=True):
+        code = f"""
+            import sys, pytest, torch
+            assert torch.tpu.runtime() == "tpu"
+            sys.exit(pytest.main({["-q", "-p", "no:cacheprovider", *arguments]}))
+        """
+        return self.run(code, check=check, STRICT_TPU_LATENCY_US=200)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        machine = FakeMachine(Path(folder))
+        machine.add_pci_device()
+        result = machine.run_pytest(*sys.argv[1:], check=False)
+    print(result.stdout, result.stderr)
+    sys.exit(result.returncode)

@@ -1,0 +1,153 @@
+// client.c: the table of entry points, the client and its device. An entry that is left out does not exist.
+#include <dlfcn.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "strict.h"
+
+const PJRT_Api *host;
+pthread_mutex_t strict_mutex = PTHREAD_MUTEX_INITIALIZER;
+
+static PJRT_Client *client;
+static bool is_initialized;
+
+int64_t setting(const char *variable, int64_t otherwise) {
+  const char *value = getenv(variable);
+  return value ? strtoll(value, NULL, 10) : otherwise;
+}
+
+static FILE *open_report(void) {
+  const char *path = getenv("STRICT_TPU_REPORT");
+  FILE *report = fopen(path ? path : "/dev/null", "ae");
+  RULE(report, "the report cannot be written");
+  return report;
+}
+
+PJRT_Client *host_client(void) {
+  RULE(client, "a call came before the client was created, or after it was destroyed");
+  return client;
+}
+
+static PJRT_Error *create_host_client(void) {
+  RULE(is_initialized && !client, "a client needs an initialized plugin, and a device that no other holds");
+  PJRT_Client_Create_Args create = {0};
+  PJRT_Error *error = HOST_CALL(Client_Create, &create);
+  client = create.client;
+  return error;
+}
+
+static PJRT_Error *initialize(PJRT_Plugin_Initialize_Args *args) {
+  SIZED(PJRT_Plugin_Initialize_Args, args);
+  RULE(!is_initialized, "the plugin was initialized twice");
+  is_initialized = true;
+  return HOST_CALL(Plugin_Initialize, args);
+}
+
+static PJRT_Error *create(PJRT_Client_Create_Args *args) {
+  SIZED(PJRT_Client_Create_Args, args);
+  static bool has_failed;
+  const char *refusal = getenv("STRICT_TPU_START_ERROR");
+  if (refusal && !has_failed) {
+    has_failed = true;
+    return make_error(PJRT_Error_Code_ABORTED, refusal);
+  }
+  FILE *report = open_report();
+  for (char **variable = environ; *variable; variable++)
+    if (strstr(*variable, "TPU_") && !strchr(*variable, '\n')) fprintf(report, "%s\n", *variable);
+  for (const PJRT_NamedValue *option = args->create_options; option < args->create_options + args->num_options;
+       option++) {
+    SIZED(PJRT_NamedValue, option);
+    RULE(option->type == PJRT_NamedValue_kInt64, "a client's option has the wrong type");
+    fprintf(report, "%.*s=%lld\n", (int)option->name_size, option->name, (long long)option->int64_value);
+  }
+  fclose(report);
+  PJRT_Error *error = create_host_client();
+  args->client = client;
+  return error;
+}
+
+static PJRT_Error *destroy(PJRT_Client_Destroy_Args *args) {
+  SIZED(PJRT_Client_Destroy_Args, args);
+  RULE(args->client == host_client(), "an unknown client was destroyed");
+  handles_require_all_closed();
+  client = NULL;
+  FILE *report = open_report();
+  fputs("closed=1\n", report);
+  fclose(report);
+  return NULL;
+}
+
+static PJRT_Error *platform_name(PJRT_Client_PlatformName_Args *args) {
+  SIZED(PJRT_Client_PlatformName_Args, args);
+  args->platform_name = "tpu, unterminated";
+  args->platform_name_size = strlen("tpu");
+  return NULL;
+}
+
+static PJRT_Error *device_kind(PJRT_DeviceDescription_Kind_Args *args) {
+  SIZED(PJRT_DeviceDescription_Kind_Args, args);
+  args->device_kind = "TPU v5 lite, unterminated";
+  args->device_kind_size = strlen("TPU v5 lite");
+  return NULL;
+}
+
+// The CPU plugin offers several devices, of which a TPU's process sees one.
+static PJRT_Error *devices(PJRT_Client_Devices_Args *args) {
+  SIZED(PJRT_Client_Devices_Args, args);
+  PJRT_Error *error = HOST_CALL(Client_Devices, args);
+  args->num_devices = 1;
+  return error;
+}
+
+// An offline compile has no client, but the CPU plugin needs one.
+static PJRT_Error *create_topology(PJRT_TopologyDescription_Create_Args *args) {
+  SIZED(PJRT_TopologyDescription_Create_Args, args);
+  RULE(setting("TPU_SKIP_MDS_QUERY", 0), "an offline compile would have asked the cloud's metadata server");
+  if (!client) RULE(!create_host_client(), "the CPU plugin has no client");
+  PJRT_Client_TopologyDescription_Args own = {.client = client};
+  PJRT_Error *error = HOST_CALL(Client_TopologyDescription, &own);
+  args->topology = own.topology;
+  return error;
+}
+
+#define FORWARDS(Name)                                          \
+  static PJRT_Error *forward_##Name(PJRT_##Name##_Args *args) { \
+    SIZED(PJRT_##Name##_Args, args);                            \
+    host_client();                                              \
+    return HOST_CALL(Name, args);                               \
+  }
+FORWARDS(Client_AddressableDevices)
+FORWARDS(Device_GetDescription)
+FORWARDS(DeviceDescription_Id)
+FORWARDS(DeviceDescription_Attributes)
+FORWARDS(TopologyDescription_GetDeviceDescriptions)
+
+__attribute__((visibility("default"))) const PJRT_Api *GetPjrtApi(void) {  // NOLINT(readability-identifier-naming)
+  static PJRT_Api api;
+  if (host) return &api;
+  const char *path = getenv("STRICT_TPU_HOST_PLUGIN");
+  void *library = path ? dlopen(path, RTLD_NOW | RTLD_LOCAL) : NULL;
+  RULE(library, "STRICT_TPU_HOST_PLUGIN does not name the CPU plugin");
+  host = ((const PJRT_Api *(*)(void))dlsym(library, "GetPjrtApi"))();
+  api = (PJRT_Api){.struct_size = PJRT_Api_STRUCT_SIZE,
+                   .pjrt_api_version = host->pjrt_api_version,
+                   .PJRT_Plugin_Initialize = initialize,
+                   .PJRT_Client_Create = create,
+                   .PJRT_Client_Destroy = destroy,
+                   .PJRT_Client_PlatformName = platform_name,
+                   .PJRT_Client_Devices = devices,
+                   .PJRT_Client_AddressableDevices = forward_Client_AddressableDevices,
+                   .PJRT_Device_GetDescription = forward_Device_GetDescription,
+                   .PJRT_DeviceDescription_Id = forward_DeviceDescription_Id,
+                   .PJRT_DeviceDescription_Attributes = forward_DeviceDescription_Attributes,
+                   .PJRT_DeviceDescription_Kind = device_kind,
+                   .PJRT_TopologyDescription_Create = create_topology,
+                   .PJRT_TopologyDescription_GetDeviceDescriptions = forward_TopologyDescription_GetDeviceDescriptions};
+  handles_install(&api);
+  events_install(&api);
+  buffers_install(&api);
+  programs_install(&api);
+  return &api;
+}

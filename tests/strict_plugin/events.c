@@ -1,0 +1,136 @@
+// events.c: the thread on which all work completes.
+#include <stdlib.h>
+#include <time.h>
+
+#include "strict.h"
+
+typedef struct Callback {
+  PJRT_Event_OnReadyCallback function;
+  void *argument;
+  struct Callback *next;
+} Callback;
+
+struct PJRT_Event {
+  HandleKind kind;
+  PJRT_Event *host, *next;
+  Finish finish;
+  void *context;
+  struct timespec due;
+  bool is_ready;
+  PJRT_Error *error;  // closed, since it is never handed out
+  Callback *callbacks;
+};
+
+static pthread_cond_t changed = PTHREAD_COND_INITIALIZER;
+static PJRT_Event *oldest, *newest;
+
+static PJRT_Error *result_of(const PJRT_Event *event) {
+  return event->error ? make_error(event->error->code, event->error->message) : NULL;
+}
+
+static PJRT_Error *await_host(PJRT_Event *host_event) {
+  if (!host_event) return NULL;
+  PJRT_Event_Await_Args wait = {.event = host_event};
+  PJRT_Event_Destroy_Args destroy = {.event = host_event};
+  PJRT_Error *error = HOST_CALL(Event_Await, &wait);
+  RULE(!HOST_CALL(Event_Destroy, &destroy), "the CPU plugin kept an event");
+  return error;
+}
+
+static void complete(PJRT_Event *event) {
+  PJRT_Error *error = await_host(event->host);
+  clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, &event->due, NULL);
+  if (event->finish) error = event->finish(error, event->context);
+  if (error) handle_close(error, HANDLE_ERROR);
+  pthread_mutex_lock(&strict_mutex);
+  event->error = error;
+  event->is_ready = true;
+  oldest = event->next;
+  pthread_cond_broadcast(&changed);
+  pthread_mutex_unlock(&strict_mutex);
+  for (Callback *callback; (callback = event->callbacks); free(callback)) {
+    event->callbacks = callback->next;
+    callback->function(result_of(event), callback->argument);
+  }
+}
+
+static void *serve(void *unused) {
+  (void)unused;
+  for (;;) {
+    pthread_mutex_lock(&strict_mutex);
+    while (!oldest) pthread_cond_wait(&changed, &strict_mutex);
+    PJRT_Event *event = oldest;
+    pthread_mutex_unlock(&strict_mutex);
+    complete(event);
+  }
+  return NULL;
+}
+
+static void start_thread(void) {
+  pthread_t thread;
+  RULE(pthread_create(&thread, NULL, serve, NULL) == 0, "the host has no thread to spare");
+}
+
+PJRT_Event *event_after(PJRT_Event *host_event, Finish finish, void *context) {
+  static pthread_once_t once = PTHREAD_ONCE_INIT;
+  pthread_once(&once, start_thread);
+  PJRT_Event *event = handle_open(HANDLE_EVENT, sizeof *event);
+  *event = (PJRT_Event){HANDLE_EVENT, host_event, NULL, finish, context};
+  clock_gettime(CLOCK_MONOTONIC, &event->due);
+  int64_t nanoseconds = event->due.tv_nsec + 1000 * setting("STRICT_TPU_LATENCY_US", 1000);
+  event->due = (struct timespec){event->due.tv_sec + nanoseconds / 1000000000, nanoseconds % 1000000000};
+  pthread_mutex_lock(&strict_mutex);
+  *(oldest ? &newest->next : &oldest) = event;
+  newest = event;
+  pthread_cond_broadcast(&changed);
+  pthread_mutex_unlock(&strict_mutex);
+  return event;
+}
+
+static PJRT_Error *destroy(PJRT_Event_Destroy_Args *args) {
+  SIZED(PJRT_Event_Destroy_Args, args);
+  if (args->event) handle_close(args->event, HANDLE_EVENT);
+  return NULL;
+}
+
+static PJRT_Error *is_ready(PJRT_Event_IsReady_Args *args) {
+  SIZED(PJRT_Event_IsReady_Args, args);
+  handle_check(args->event, HANDLE_EVENT);
+  pthread_mutex_lock(&strict_mutex);
+  args->is_ready = args->event->is_ready;
+  pthread_mutex_unlock(&strict_mutex);
+  return NULL;
+}
+
+static PJRT_Error *await(PJRT_Event_Await_Args *args) {
+  SIZED(PJRT_Event_Await_Args, args);
+  handle_check(args->event, HANDLE_EVENT);
+  pthread_mutex_lock(&strict_mutex);
+  while (!args->event->is_ready) pthread_cond_wait(&changed, &strict_mutex);
+  pthread_mutex_unlock(&strict_mutex);
+  return result_of(args->event);
+}
+
+static PJRT_Error *on_ready(PJRT_Event_OnReady_Args *args) {
+  SIZED(PJRT_Event_OnReady_Args, args);
+  PJRT_Event *event = args->event;
+  handle_check(event, HANDLE_EVENT);
+  pthread_mutex_lock(&strict_mutex);
+  bool was_ready = event->is_ready;
+  if (!was_ready) {
+    Callback *callback = malloc(sizeof *callback);
+    RULE(callback, "the host is out of memory");
+    *callback = (Callback){args->callback, args->user_arg, event->callbacks};
+    event->callbacks = callback;
+  }
+  pthread_mutex_unlock(&strict_mutex);
+  if (was_ready) args->callback(result_of(event), args->user_arg);
+  return NULL;
+}
+
+void events_install(PJRT_Api *api) {
+  api->PJRT_Event_Destroy = destroy;
+  api->PJRT_Event_IsReady = is_ready;
+  api->PJRT_Event_Await = await;
+  api->PJRT_Event_OnReady = on_ready;
+}

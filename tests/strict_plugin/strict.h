@@ -1,0 +1,78 @@
+// strict.h: a PJRT plugin that poses as a TPU v5e. The CPU plugin does the work, and this holds the caller to the rules
+// that a TPU enforces and the CPU forgives. Breaking one aborts the process, with the reason on stderr.
+//
+//   STRICT_TPU_HOST_PLUGIN   the CPU plugin's file
+//   STRICT_TPU_HBM_BYTES     the device's memory
+//   STRICT_TPU_LATENCY_US    the least time from asking for something to its completion
+//   STRICT_TPU_START_ERROR   a message with which creating a client fails, once
+//   STRICT_TPU_REFUSES_LOADS 1 refuses every serialized executable
+//   STRICT_TPU_REPORT        a file to which the client's start and end are appended
+#pragma once
+
+#include <pjrt_c_api.h>
+#include <pthread.h>
+#include <stdbool.h>
+
+extern const PJRT_Api *host;
+// Guards every handle and count. It is never held across a wait or a callback.
+extern pthread_mutex_t strict_mutex;
+
+_Noreturn void violation(const char *rule);
+#define RULE(condition, rule) ((condition) ? (void)0 : violation(rule))
+#define SIZED(Type, pointer) RULE((pointer)->struct_size == Type##_STRUCT_SIZE, #Type " has the wrong struct_size")
+// Calls the CPU plugin's PJRT_<Name> with arguments of our own.
+#define HOST_CALL(Name, args) \
+  adopt_error(((args)->struct_size = PJRT_##Name##_Args_STRUCT_SIZE, host->PJRT_##Name(args)))
+
+int64_t setting(const char *variable, int64_t otherwise);
+
+// Handles (handles.c). A closed one is never freed, so that any later use of it is caught.
+typedef enum {
+  HANDLE_ERROR = 1,
+  HANDLE_EVENT,
+  HANDLE_BUFFER,
+  HANDLE_EXECUTABLE,
+  HANDLE_BYTES,
+  HANDLE_KINDS
+} HandleKind;
+void *handle_open(HandleKind kind, size_t size);
+void handle_check(const void *handle, HandleKind kind);
+void handle_close(void *handle, HandleKind kind);
+void handles_require_all_closed(void);
+void handles_install(PJRT_Api *api);
+
+struct PJRT_Error {
+  HandleKind kind;
+  PJRT_Error_Code code;
+  char *message;
+};
+PJRT_Error *make_error(PJRT_Error_Code code, const char *message);
+// Takes one of the CPU plugin's. NULL passes through.
+PJRT_Error *adopt_error(PJRT_Error *error);
+
+// Events (events.c) complete in order, on a thread of ours, late. finish runs just before, and may be NULL; it is given
+// the host event's error, and returns the event's. The host event is taken, and may be NULL.
+typedef PJRT_Error *(*Finish)(PJRT_Error *error, void *context);
+PJRT_Event *event_after(PJRT_Event *host_event, Finish finish, void *context);
+void events_install(PJRT_Api *api);
+
+// Buffers (buffers.c). The memory of one lasts until it is destroyed and the work that uses it has completed.
+struct PJRT_Buffer {
+  HandleKind kind;
+  PJRT_Buffer *host;
+  int64_t bytes;
+  int users;
+  bool is_donated;
+};
+// These need the mutex.
+PJRT_Error *memory_take(int64_t bytes);
+void buffer_use(PJRT_Buffer *buffer);
+void buffer_release(PJRT_Buffer *buffer);
+// Its bytes must have been taken.
+PJRT_Buffer *buffer_wrap(PJRT_Buffer *host_buffer, int64_t bytes);
+int64_t tiled_bytes(PJRT_Buffer_Type type, const int64_t *dims, size_t rank);
+void buffers_install(PJRT_Api *api);
+
+// Programs (programs.c).
+PJRT_Client *host_client(void);
+void programs_install(PJRT_Api *api);
