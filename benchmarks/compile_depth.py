@@ -21,7 +21,8 @@ def by_block(blocks: list[Block]) -> Callable[[torch.Tensor], torch.Tensor]:
 
 
 def by_scan(blocks: list[Block]) -> Callable[[torch.Tensor], torch.Tensor]:
-    weights, _ = torch.func.stack_module_state(blocks)
+    states = [block.state_dict() for block in blocks]
+    weights = {name: torch.stack([state[name].cpu() for state in states]).to("tpu") for name in states[0]}
 
     def layer(x: torch.Tensor, own: dict[str, torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
         return torch.func.functional_call(blocks[0], own, (x,)), x.sum()

@@ -149,6 +149,25 @@ def test_changing_python_numbers_share_a_program():
     assert growth["programs"] == 2
 
 
+def test_a_graph_may_use_streams():
+    side = torch.Stream("tpu")
+
+    def returning_it(x):
+        return x + 1, torch.accelerator.current_stream()
+
+    def waiting_for_it(x):
+        side.wait_stream(torch.accelerator.current_stream())
+        with side:
+            return x * 2
+
+    x = torch.arange(3.0)
+    for _ in range(2):
+        assert_same(compiled(torch.neg)(x.to("tpu")), -x)
+        result, stream = compiled(returning_it)(x.to("tpu"))
+        assert stream == torch.accelerator.current_stream()
+        assert_same(compiled(waiting_for_it)(result), (x + 1) * 2)
+
+
 def test_literals_are_constants_and_divide_exactly():
     def function(x):
         return (

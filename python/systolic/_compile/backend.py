@@ -70,6 +70,7 @@ def compile_graph(
             wrapped = backend(graph, inputs)
     finally:
         _settings.reset(token)
+    dynamo.skip_stream_lookup(graph)
     run = settings.whole_runner
     if run is None or settings.graph_count != 1 or not _has_plain_inputs(graph, inputs):
         return wrapped

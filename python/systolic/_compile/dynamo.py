@@ -3,7 +3,7 @@
 import functools
 
 import torch
-from torch._dynamo import config, device_interface
+from torch._dynamo import config, device_interface, graph_bytecode_inputs
 
 from systolic import tpu
 
@@ -35,3 +35,18 @@ def configure() -> None:
     # Dynamo registers a stand-in under our name at its first use, over any earlier interface.
     device_interface.get_registered_device_interfaces()
     device_interface.register_interface_for_device("tpu", _Interface)
+
+
+def skip_stream_lookup(graph: torch.fx.GraphModule) -> None:
+    """Before each call Dynamo looks up the current stream, in case the graph wants it, at the cost of a launch."""
+    lookups = graph_bytecode_inputs.index_to_bytecode_constructor
+    modules = [module for module in graph.modules() if isinstance(module, torch.fx.GraphModule)]
+    uses_streams = any(
+        node.target is graph_bytecode_inputs.get_external_object_by_index
+        or str(node.target).startswith("streams.")
+        or node.meta.get("custom", {}).get("stream") is not None
+        for module in modules
+        for node in module.graph.nodes
+    )
+    if len(lookups) == 1 and not uses_streams:
+        lookups.clear()
