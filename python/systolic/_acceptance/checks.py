@@ -137,7 +137,7 @@ QUICK = {
     "an index out of range": _bad_index,
 }
 
-FULL = {
+FULL: dict[str, dict[str, Callable[[], None]]] = {
     "Ops": {
         **QUICK,
         "elementwise": _same(lambda x, y: (x.exp(), x.tanh() / y.cosh(), x.erf(), y.abs().log1p()), (40, 9), (9,)),

@@ -1,5 +1,6 @@
 """Numbers the lines from which ops come, so that the compiler's costs can be traced back to them."""
 
+import re
 import sys
 from typing import NamedTuple
 
@@ -15,7 +16,7 @@ class Site(NamedTuple):
     is_backward: bool = False
 
     def __str__(self) -> str:
-        return self.line + (", backward" if self.is_backward else "")
+        return re.sub(r"^.*/(site|dist)-packages/", "", self.line) + (", backward" if self.is_backward else "")
 
 
 # Numbers are never reused, since a compiled graph keeps its recordings.

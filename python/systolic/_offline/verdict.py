@@ -114,7 +114,7 @@ def _signature_bytes(stablehlo: str) -> tuple[int, int]:
 def _left_out(cycles: Cycles) -> tuple[str, ...]:
     notes = ["The host's time, launches, transfers, and waits for copies between HBM and the chip's own memory."]
     if cycles.unestimated:
-        kinds = ", ".join(f"{count} of {kind}" for kind, count in cycles.unestimated.most_common())
+        kinds = ", ".join(f"{kind} ({count})" for kind, count in cycles.unestimated.most_common())
         notes.append(f"Instructions for which the compiler gives no cycles: {kinds}.")
     if cycles.counted_loops:
         notes.append(f"FLOPs and bytes count the bodies of {cycles.counted_loops} loops once; the time has every pass.")

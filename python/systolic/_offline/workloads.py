@@ -73,7 +73,7 @@ def build(name: str, batch: int, length: int | None, dtype: torch.dtype) -> Work
     usual = heads[bool(getattr(config, "is_encoder_decoder", False))].get(type(config), None)
     if type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False):
         usual = transformers.MODEL_FOR_MASKED_LM_MAPPING[type(config)]
-    architecture = next(filter(None, [*named, usual]), None)
+    architecture: Any = next(filter(None, [*named, usual]), None)
     with torch.device("meta"):
         model = (architecture._from_config if architecture else transformers.AutoModel.from_config)(config, dtype=dtype)
         return Workload(model, _inputs_for(model, batch, length, dtype))
