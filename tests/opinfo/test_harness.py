@@ -29,6 +29,9 @@ class PretendDevice:
         yield
         self.is_active = False
 
+    def prepared(self, function):
+        return function
+
     def synchronize(self):
         error, self.pending_error = self.pending_error, None
         if error:
