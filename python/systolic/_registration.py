@@ -1,7 +1,5 @@
 """Makes "tpu" known to PyTorch."""
 
-import sys
-
 import torch
 from torch.utils import backend_registration
 
@@ -20,6 +18,4 @@ def register(choice: _platform.Choice) -> None:
     _precision.register()
     routing.register()
     torch._register_device_module("tpu", tpu)
-    for name in ("compiler", "export", "offline", "optimizers"):
-        sys.modules[f"torch.tpu.{name}"] = getattr(tpu, name)
     backend_registration.generate_methods_for_privateuse1_backend(for_storage=True)

@@ -82,8 +82,8 @@ static Val lower_unfold_backward(Builder *b, Args *args) {
   REQUIRE(b, width >= 0 && size_le(b, size_const(b, width), size), "size %lld does not fit dimension %d",
           (long long)width, dim);
   Size count = size_affine(b, size_div(b, size_affine(b, size, 1, -width), size_const(b, step)), 1, 1);
-  if (!check_part(b, grad, shape_append(b, shape_with(val_shape(zeros), dim, count), size_const(b, width))))
-    return val_poison();
+  // PyTorch's decomposition of istft relies on the gradient being broadcast.
+  grad = v_expand(b, grad, shape_append(b, shape_with(val_shape(zeros), dim, count), size_const(b, width)));
 
   grad = v_move_dim(b, v_move_dim(b, grad, dim, 0), rank, 1);
   Shape windows = SHAPE(val_size(b, grad, 0), val_size(b, grad, 1));

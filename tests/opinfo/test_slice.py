@@ -31,9 +31,15 @@ def rerun_command(case):
     return f"python -m tests.opinfo {case.entry.name} {options}"
 
 
+def pytorch_can_trace(case):
+    return not any(verdict.failure for verdict in check([case], Device("cpu", "compile")))
+
+
 def assert_cases_pass(cases, mode="fuse"):
     fallbacks = torch.tpu.stats()["fallbacks"]
     verdicts = [verdict for verdict in check(cases, Device(mode=mode)) if not verdict.missing_op]
+    if mode == "compile":
+        verdicts = [verdict for verdict in verdicts if not verdict.failure or pytorch_can_trace(verdict.case)]
     if failures := [f"{verdict}\n    {rerun_command(verdict.case)}" for verdict in verdicts if verdict.failure]:
         pytest.fail("\n".join([f"{len(failures)} of {len(verdicts)} cases fail", *failures]), pytrace=False)
     assert verdicts, "every case met a missing op"

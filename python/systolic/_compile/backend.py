@@ -91,9 +91,15 @@ def _has_plain_inputs(graph: GraphModule, inputs: Sequence[Any]) -> bool:
     return is_distinct and not has_state and all(type(each) in _PLAIN for each in inputs)
 
 
+def _traced_facts() -> Any:
+    """What AOTAutograd has learnt of the graph, or None if the backend was called without Dynamo."""
+    context = torch._guards.TracingContext.try_get()
+    return context and context.fw_metadata
+
+
 def _needs_wrapper(graph: GraphModule) -> bool:
     """False if AOTAutograd's wrapper would only pass the call on. It takes longer to do that than we take to launch."""
-    facts = torch._guards.TracingContext.get().fw_metadata
+    facts = _traced_facts()
     return (
         facts is None
         or torch._C._is_any_autocast_enabled()
@@ -133,7 +139,7 @@ def _partition(joint: GraphModule, inputs: Any, **keywords: Any) -> tuple[GraphM
 
 def _compile(graph: GraphModule, _inputs: Sequence[Any], is_backward: bool) -> "_Compiled":
     settings = _settings.get()
-    if facts := torch._guards.TracingContext.get().fw_metadata:
+    if facts := _traced_facts():
         facts.bw_donated_idxs = []  # Saved tensors are never overwritten, so nothing speaks against retain_graph.
     if debug := settings.debug:
         if is_backward:

@@ -141,3 +141,7 @@ class _Module(types.ModuleType):
 
 
 sys.modules[__name__].__class__ = _Module
+# For `import torch.tpu.compiler`. Registration cannot do this: it may run while this module is still being imported.
+sys.modules.update(
+    {each.__name__.replace("systolic", "torch", 1): each for each in (compiler, export, offline, optimizers)}
+)
