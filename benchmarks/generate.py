@@ -2,16 +2,14 @@
 
 import collections
 import json
-import os
 import statistics
-import subprocess
 import sys
 import tempfile
 from typing import Any
 
 import torch
 
-from benchmarks.places import CPU, FUSED, PLACES, STRICT
+from benchmarks.places import CPU, FUSED, PLACES, STRICT, measure_in_new_process
 from benchmarks.timing import WARM_UP_ROUNDS, print_table, ratio, seconds_for, turns
 
 MODEL = "distilbert/distilgpt2"
@@ -43,25 +41,14 @@ def measure_here(name: str) -> dict[str, Any]:
     return {"first": first, "steady": steady, "compiles": compiles, "outputs": outputs}
 
 
-def measure_in_new_process(name: str, cache: str) -> dict[str, Any]:
-    environment = {**os.environ, "TORCH_TPU_CACHE_DIR": cache}
-    if name == CPU:
-        environment["TORCH_TPU_PLATFORM"] = "off"
-    command = [sys.executable, "-m", __name__, name]
-    result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
-    if result.returncode != 0:
-        raise SystemExit(f"{name} failed:\n{result.stderr}")
-    return json.loads(result.stdout.splitlines()[-1])
-
-
 def run(rounds: int) -> None:
     print(f"generate: {MODEL}, {NEW_TOKENS} greedy tokens, each first call in a new process (this takes minutes)")
     runs = collections.defaultdict(list)
     for name in turns(list(PLACES), rounds):
         with tempfile.TemporaryDirectory(prefix="systolic-bench-") as cache:
-            cold = measure_in_new_process(name, cache)
+            cold = measure_in_new_process(__name__, name, cache)
             runs[name, "cold"].append(cold)
-            runs[name, "warm"].append(cold if name == CPU else measure_in_new_process(name, cache))
+            runs[name, "warm"].append(cold if name == CPU else measure_in_new_process(__name__, name, cache))
 
     for (name, _), measured in runs.items():
         if any(each["outputs"] != runs[CPU, "cold"][0]["outputs"] for each in measured):
