@@ -418,3 +418,12 @@ def test_a_second_process_compiles_nothing_and_skips_autograd_tracing(tmp_path):
     first, second = (run_python(script, env).stdout.split() for _ in range(2))
     assert int(first[1]) > 0
     assert (first[2:], second) == (["0", "2"], [first[0], "0", "2", "0"])
+
+
+def test_ops_that_pytorchs_tracer_would_refuse():
+    def function(x, experts, ends, weight):
+        hidden = torch._grouped_mm(x, experts, ends)
+        return torch.lstm_cell(hidden, (hidden, hidden), weight, weight)
+
+    given = torch.randn(8, 4), torch.randn(2, 4, 4), torch.tensor([3, 8], dtype=torch.int32), torch.randn(16, 4)
+    assert_same(torch.compile(function, fullgraph=True)(*moved(given)), function(*given))

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from systolic import testing
-from tests.support import counted
+from tests.support import assert_same, counted
 
 PITFALLS = []
 
@@ -163,3 +163,15 @@ def test_sparse_and_quantized_tensors_are_refused():
     for refused in (lambda: ramp(2, 2).to_sparse().to("tpu"), lambda: torch.empty(2, dtype=torch.qint8, device="tpu")):
         with pytest.raises(NotImplementedError):
             refused()
+
+
+@pytest.mark.parametrize("join", [torch.cat, torch.stack])
+def test_a_long_list_is_joined_by_a_few_small_programs(join, mode):
+    rows = torch.randn(1000, 2, 3)
+    on_device = [row.to("tpu") for row in rows]
+    with counted() as growth:
+        assert_same(join(on_device, -2), join(list(rows), -2))
+    assert growth["programs"] <= 4 < growth["launches"]
+    assert_same(join(list(rows.to("tpu")), -1), join(list(rows), -1))
+    with pytest.raises(RuntimeError, match="must match"):
+        join([*on_device[:192], torch.ones(5, 5, device="tpu")])

@@ -57,7 +57,7 @@ static Val lower_stack(Builder *b, Args *args) {
 }
 
 const OpDef join_ops[] = {
-    {"cat", lower_cat, .flags = CASTS_OUT | DISJOINT},
-    {"stack", lower_stack, .flags = CASTS_OUT},
+    {"cat", lower_cat, .flags = CASTS_OUT | DISJOINT | JOINS},
+    {"stack", lower_stack, .flags = CASTS_OUT | JOINS},
     {0},
 };

@@ -32,6 +32,8 @@ typedef enum {
   RESIZES_SELF = 1 << 9,
   // The op only checks its argument. A recorder, which cannot measure, keeps it as a check on the device instead.
   ASSERTS = 1 << 10,
+  // The arguments are tensors and a dimension, and the results for parts of the list can be concatenated along it.
+  JOINS = 1 << 11,
 } OpFlag;
 
 typedef struct {

@@ -3,6 +3,7 @@
 #include <ATen/MemoryOverlap.h>
 #include <ATen/native/Resize.h>
 #include <ATen/ops/_local_scalar_dense_native.h>
+#include <ATen/ops/cat.h>
 
 #include <forward_list>
 #include <memory_resource>
@@ -144,6 +145,16 @@ size_t foreach_length(at::ArrayRef<c10::IValue> arguments) {
   return length;
 }
 
+// XLA's compile time grows with the square of a program's inputs, so a long list is joined in groups, which share one.
+constexpr size_t kGroupLength = 64;
+
+bool is_long_and_uniform(at::ArrayRef<c10::IValue> tensors) {
+  return tensors.size() > 2 * kGroupLength && std::ranges::all_of(tensors, [&](const c10::IValue &each) {
+           return each.toTensor().dtype() == tensors[0].toTensor().dtype() && !each.toTensor().is_cpu() &&
+                  each.toTensor().dim() == tensors[0].toTensor().dim();
+         });
+}
+
 }  // namespace
 
 Kernel::Kernel(const OpDef *op, const c10::FunctionSchema &functional, const c10::FunctionSchema &schema,
@@ -231,12 +242,30 @@ void Kernel::call(const Scope &scope, at::ArrayRef<c10::IValue> arguments, int i
   }
 }
 
+at::Tensor Kernel::join_in_groups(const Scope &scope, at::ArrayRef<c10::IValue> tensors, int64_t dim) const {
+  std::vector<at::Tensor> groups;
+  for (size_t first = 0; first < tensors.size(); first += kGroupLength) {
+    c10::List<at::Tensor> group;
+    for (const c10::IValue &each : tensors.slice(first, std::min(kGroupLength, tensors.size() - first)))
+      group.push_back(each.toTensor());
+    Outputs outputs;
+    call(scope, {group, dim}, -1, outputs);
+    end_op(scope);
+    check(graph_flush(&scope, CUT_TOO_MANY_OPS));
+    groups.push_back(outputs[0].toTensor());
+  }
+  return at::cat(groups, dim);
+}
+
 void Kernel::operator()(const c10::OperatorHandle &, c10::DispatchKeySet, torch::jit::Stack *stack) {
   Scope scope = current_scope();
   call_count_->fetch_add(1, std::memory_order_relaxed);
   at::ArrayRef<c10::IValue> arguments = torch::jit::last(*stack, argument_count_);
   Outputs outputs;
-  if (!is_foreach_) call(scope, arguments, -1, outputs);
+  if ((op_->flags & JOINS) && !has_out_ && !scope.recorder && is_long_and_uniform(arguments[0].toListRef()))
+    outputs.emplace_back(join_in_groups(scope, arguments[0].toListRef(), arguments[1].toInt()));
+  else if (!is_foreach_)
+    call(scope, arguments, -1, outputs);
   for (size_t item = 0, count = is_foreach_ ? foreach_length(arguments) : 0; item < count; item++)
     call(scope, arguments, static_cast<int>(item), outputs);
   end_op(scope);

@@ -24,6 +24,7 @@ class Kernel final : public c10::OperatorKernel {
   using Outputs = c10::SmallVector<c10::IValue, 2>;
   // item is the index into each list of a _foreach_ op, and otherwise -1.
   void call(const Scope &scope, at::ArrayRef<c10::IValue> arguments, int item, Outputs &outputs) const;
+  at::Tensor join_in_groups(const Scope &scope, at::ArrayRef<c10::IValue> tensors, int64_t dim) const;
   void store(const Scope &scope, const at::Tensor &target, const at::Tensor &result) const;
 
   const OpDef *op_;

@@ -6,6 +6,7 @@ import torch
 from torch._dynamo import config, device_interface, graph_bytecode_inputs
 
 from systolic import tpu
+from systolic._compile import fakes
 
 
 class _Interface(device_interface.DeviceInterface):
@@ -32,6 +33,7 @@ class _Interface(device_interface.DeviceInterface):
 def configure() -> None:
     """Called once `torch.compile` is known to be meant for the device."""
     config.allow_rnn = True
+    fakes.register()
     # Dynamo registers a stand-in under our name at its first use, over any earlier interface.
     device_interface.get_registered_device_interfaces()
     device_interface.register_interface_for_device("tpu", _Interface)

@@ -29,6 +29,9 @@ def register() -> None:
     def keeping_our_options(self: Any, mode: str | None, options: dict[str, Any] | None, *rest: Any) -> None:
         self.tpu_options = {name: value for name, value in (options or {}).items() if name in OPTION_NAMES}
         initialize(self, mode, options and {key: options[key] for key in options if key not in OPTION_NAMES}, *rest)
+        from systolic._compile import fakes
+
+        fakes.register()
         if _C.is_started():
             from systolic._compile import dynamo
 

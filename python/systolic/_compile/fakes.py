@@ -1,0 +1,38 @@
+"""Results for the tracer, of ops whose shape function in PyTorch refuses what the device accepts."""
+
+import functools
+from typing import Any
+
+import torch
+from torch._subclasses import fake_impls
+
+
+@functools.cache
+def register() -> None:
+    """Tensors on other devices are left to PyTorch."""
+    fake_impls.register_op_impl(lambda op: op is torch.ops.aten._grouped_mm.default)(_grouped_mm)
+    fake_impls.register_op_impl(lambda op: op is torch.ops.aten._thnn_fused_lstm_cell.default)(_lstm_cell)
+
+
+def _grouped_mm(
+    _fake_mode: Any,
+    _op: Any,
+    x: torch.Tensor,
+    mat2: torch.Tensor,
+    offs: torch.Tensor | None = None,
+    bias: torch.Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Any:
+    """In any dtype and alignment, as Transformers expects of the device. The lowering checks the rest."""
+    ranks = x.dim(), mat2.dim()
+    if x.device.type != "tpu" or bias is not None or not set(ranks) <= {2, 3} or (offs is None) != (ranks == (3, 3)):
+        return NotImplemented
+    groups = () if ranks[0] != ranks[1] else (x if offs is None else offs).shape[:1]
+    return x.new_empty((*groups, x.shape[-2], mat2.shape[-1]), dtype=out_dtype)
+
+
+def _lstm_cell(_fake_mode: Any, _op: Any, gates: torch.Tensor, _hidden: Any, cell: torch.Tensor, *biases: Any) -> Any:
+    """Without biases."""
+    if gates.device.type != "tpu" or any(bias is not None for bias in biases):
+        return NotImplemented
+    return cell.new_empty(cell.shape), cell.new_empty(cell.shape), gates.new_empty(gates.shape)
