@@ -117,6 +117,14 @@ def test_two_lengths_that_change_together_share_programs(mode):
     assert growth["programs"] <= 4
 
 
+def test_a_short_last_batch_of_tokens_is_padded_only_in_length():
+    def extents(*shape):
+        return tuple(testing.buffer_extents(torch.ones(shape, dtype=torch.long).to("tpu")))
+
+    assert [extents(8, 20), extents(8, 23), extents(5, 17), extents(8, 30)] == [(8, 20), (8, 128), (5, 128), (8, 128)]
+    assert [extents(rows, 30) for rows in (9, 10, 11)] == [(9, 30), (128, 30), (128, 30)]
+
+
 def test_a_models_weights_are_not_padded():
     model = nn.Sequential(*(nn.Linear(8, width) for width in range(3, 40))).to("tpu")
     assert all(testing.buffer_extents(parameter) == parameter.shape for parameter in model.parameters())

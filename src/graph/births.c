@@ -11,6 +11,8 @@ enum {
   // So many values of one size are not a model's widths.
   MANY_VALUES = 8,
   CHEAP_PADDING_BYTES = 4 << 20,
+  // A batch takes fewer sizes than this: its usual one, an epoch's last, one for evaluation.
+  MANY_BATCH_SIZES = 4,
 };
 
 // The uploads of one dtype and rank.
@@ -65,6 +67,18 @@ bool is_cheap_to_pad(const View *view, DimSet dims) {
   return __builtin_popcountll(dims) <= 2 && padded <= MAX(4 * bytes, CHEAP_PADDING_BYTES);
 }
 
+// A model turns each token id into thousands of numbers, so a few rows of them are dear to pad, however small the upload.
+static bool is_small_batch_of_tokens(const Site *site, const View *view) {
+  if (view->rank < 2 || !dtype_is_integral(view->dtype)) return false;
+  int distinct = 0;
+  for (int i = 0; i < site->shape_count; i++) {
+    int first = 0;
+    while (site->shapes[first][0] != site->shapes[i][0]) first++;
+    distinct += first == i;
+  }
+  return bucket_of(view->sizes[0]) > 4 * view->sizes[0] && distinct < MANY_BATCH_SIZES;
+}
+
 static DimSet choose_padding(Site *site, uint8_t birthplace, const View *view) {
   DimSet changed = 0;
   for (int i = 0; i < site->shape_count; i++) {
@@ -82,6 +96,7 @@ static DimSet choose_padding(Site *site, uint8_t birthplace, const View *view) {
   memmove(site->shapes[1], site->shapes[0], sizeof site->shapes - sizeof site->shapes[0]);
   memcpy(site->shapes[0], view->sizes, (size_t)view->rank * sizeof(int64_t));
   bool is_transient = births_look_transient(birthplace, &site->deaths, site->changes, view->dtype);
+  if (is_small_batch_of_tokens(site, view)) changed &= ~DIM_BIT(0);
   return is_transient && is_cheap_to_pad(view, changed) ? changed : 0;
 }
 
