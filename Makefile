@@ -9,9 +9,10 @@ ARGS ?=
 override VENV := $(abspath $(VENV))
 export PATH := $(VENV)/bin:$(PATH)
 export PYTHONPATH := $(CURDIR)/python
+SWEEPS := conformance conformance-tpu zoo ecosystem
 # JAX starts libtpu whenever it is installed, and libtpu then asks the cloud's metadata server which machine it is on.
-test test-python bench conformance conformance-tpu: export JAX_PLATFORMS := cpu
-test test-python bench conformance conformance-tpu: export TPU_SKIP_MDS_QUERY := 1
+test test-python bench $(SWEEPS): export JAX_PLATFORMS := cpu
+test test-python bench $(SWEEPS): export TPU_SKIP_MDS_QUERY := 1
 
 BIN := $(VENV)/bin
 PIP_INSTALL := $(BIN)/python -m pip install --quiet
@@ -21,7 +22,7 @@ C_FILES := $(shell find src tests -name '*.c')
 CXX_FILES := $(shell find src -name '*.cpp')
 HEADERS := $(shell find src tests -name '*.h')
 
-.PHONY: demo test bench conformance conformance-tpu build format lint types test-c test-python test-install clean
+.PHONY: demo test bench $(SWEEPS) build format lint types test-c test-python test-install clean
 .NOTPARALLEL:
 
 demo: $(INSTALLED)-demo build
@@ -38,6 +39,12 @@ conformance: $(INSTALLED)-dev build
 
 conformance-tpu: $(INSTALLED)-dev build
 	$(BIN)/python -m tests.opinfo.targets $(ARGS)
+
+zoo: $(INSTALLED)-torchvision build
+	$(BIN)/python -m tests.zoo --checks eager,lengths,compiled --jobs $(JOBS) --journal build/zoo.jsonl $(ARGS)
+
+ecosystem: $(INSTALLED)-torchvision build
+	$(BIN)/python -m pytest tests/ecosystem $(ARGS)
 
 # Builds the extension into this tree's python/systolic. The lock lets two builds of one tree overlap safely.
 build: build/extension/build.ninja
@@ -85,10 +92,15 @@ build/c-tests/build.ninja: | $(INSTALLED)-dev
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-$(addprefix $(INSTALLED)-,build demo bench dev): $(INSTALLED)-%: | $(BIN)/python
+$(addprefix $(INSTALLED)-,build demo bench dev ecosystem): $(INSTALLED)-%: | $(BIN)/python
 	$(PIP_INSTALL) 'pip>=25.1'
 	$(PIP_INSTALL) --group $*
 	@mkdir -p $(@D) && touch $@
+
+# A torchvision that was made for another build of torch would break every import of Transformers.
+$(INSTALLED)-torchvision: $(INSTALLED)-ecosystem
+	$(BIN)/python -c 'import torchvision' 2>/dev/null || $(BIN)/python -m pip uninstall --yes torchvision timm grad-cam
+	touch $@
 
 # Installs the metadata alone, for the entry point. An editable install would tie the environment to one tree, whereas
 # a .pth file, which names the first tree built, yields to PYTHONPATH.

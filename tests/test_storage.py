@@ -114,3 +114,20 @@ def test_moving_a_module_keeps_its_parameters_and_their_ties():
         assert model[0].weight is shared
         assert model[1].weight is shared
         assert shared.device.type == device
+
+
+@pytest.mark.parametrize("first", ["torch", "safetensors", "safetensors.torch"])
+def test_safetensors_loads_onto_the_device(first, tmp_path):
+    safetensors.torch.save_file({"x": torch.arange(6.0).view(2, 3)}, tmp_path / "file", {"note": "kept"})
+    code = f"""
+        import {first}, sys, torch, safetensors.torch
+        from safetensors import safe_open
+        loaded = [safetensors.torch.load_file(sys.argv[1], device="tpu")["x"][1]]
+        with safe_open(sys.argv[1], "pt", device="tpu:0") as file:
+            assert (file.keys(), file.metadata(), file.get_slice("x").get_shape()) == (["x"], {{"note": "kept"}}, [2, 3])
+            loaded += [file.get_tensor("x")[1], file.get_slice("x")[1]]
+        assert [(each.device.type, each.tolist()) for each in loaded] == [("tpu", [3, 4, 5])] * 3
+        with safe_open(sys.argv[1], framework="pt") as file:
+            assert isinstance(file, safe_open) and file.get_tensor("x").is_cpu
+    """
+    run_python(code, args=[tmp_path / "file"])

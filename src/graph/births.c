@@ -67,7 +67,8 @@ bool is_cheap_to_pad(const View *view, DimSet dims) {
   return __builtin_popcountll(dims) <= 2 && padded <= MAX(4 * bytes, CHEAP_PADDING_BYTES);
 }
 
-// A model turns each token id into thousands of numbers, so a few rows of them are dear to pad, however small the upload.
+// A model turns each token id into thousands of numbers, so a few rows of them are dear to pad, however small the
+// upload.
 static bool is_small_batch_of_tokens(const Site *site, const View *view) {
   if (view->rank < 2 || !dtype_is_integral(view->dtype)) return false;
   int distinct = 0;

@@ -12,9 +12,9 @@ from tests.opinfo.report import Result
 class Journal:
     """The first line identifies the build, the harness and the settings. Results from any other are discarded."""
 
-    def __init__(self, path, settings):
+    def __init__(self, path, settings, harness="tests/opinfo"):
         self._path = path
-        header = _fingerprint(settings)
+        header = _fingerprint(settings, harness)
         lines = path.read_text().splitlines() if path.exists() else []
         self.results = []
         for line in lines[1:] if lines[:1] == [header] else []:
@@ -32,9 +32,9 @@ def _line(result):
     return json.dumps(dataclasses.asdict(result)) + "\n"
 
 
-def _fingerprint(settings):
+def _fingerprint(settings, harness):
     digest = hashlib.sha256(repr(settings).encode())
-    for folder in ["python/systolic", "tests/opinfo"]:
+    for folder in ["python/systolic", harness]:
         for path in sorted((ROOT / folder).rglob("*")):
             if path.suffix in {".py", ".so"}:
                 digest.update(path.read_bytes())

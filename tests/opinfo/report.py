@@ -19,6 +19,8 @@ class Result:
     failures: list[str] = dataclasses.field(default_factory=list)
     missing_ops: list[str] = dataclasses.field(default_factory=list)
     gaps: list[str] = dataclasses.field(default_factory=list)
+    notes: list[str] = dataclasses.field(default_factory=list)
+    seconds: float = 0
 
     @property
     def unit(self):
@@ -28,6 +30,7 @@ class Result:
         if self.missing_ops:
             yield f"{self.entry} {self.dtype}: missing {', '.join(self.missing_ops)}"
         yield from (f"{self.entry} {self.dtype}: known gap: {reason}" for reason in self.gaps)
+        yield from (f"{self.entry} {self.dtype}: {note}" for note in self.notes)
         yield from self.failures
 
 
@@ -47,17 +50,17 @@ def totals(results, dtypes):
     for title, group in sorted(groups.items(), key=lambda item: " " in item[0]):
         cases = sum(result.cases for result in group)
         if title == "errors":
-            yield f"errors: {_share(sum(result.passed for result in group), cases)} inputs raise the CPU's type"
+            yield f"errors: {share(sum(result.passed for result in group), cases)} inputs raise the CPU's type"
             continue
         passed = sum(result.passed == result.cases for result in group)
         wrong = sum(bool(result.failures) for result in group)
         missing = sum(bool(result.missing_ops) and not result.failures for result in group)
         yield (
-            f"{title}: {_share(passed, len(group))} entries pass; {wrong} wrong, {missing} miss an op, "
+            f"{title}: {share(passed, len(group))} entries pass; {wrong} wrong, {missing} miss an op, "
             f"{len(group) - passed - wrong - missing} known gaps; {cases} cases"
         )
 
 
-def _share(part, whole):
+def share(part, whole):
     # Rounded down, so that a figure just short of a target does not print as the target.
     return f"{part}/{whole} ({1000 * part // whole / 10}%)"

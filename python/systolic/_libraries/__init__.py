@@ -1,0 +1,53 @@
+"""Adds "tpu" to libraries that keep a fixed list of devices, as each is imported. Other devices are left as they were."""
+
+import importlib
+import importlib.abc
+import importlib.machinery
+import sys
+import warnings
+from types import ModuleType
+from typing import Any
+
+# From a library's module to ours, and the function in it.
+_ADAPTERS = {
+    "safetensors": ("tensor_files", "adapt_safetensors"),
+    "transformers.trainer": ("checkpoints", "adapt_trainer"),
+    "accelerate.checkpointing": ("checkpoints", "adapt_accelerate"),
+}
+
+
+def register() -> None:
+    sys.meta_path.insert(0, _Finder())
+    for name in _ADAPTERS.keys() & sys.modules.keys():
+        _adapt(sys.modules[name])
+
+
+def _adapt(module: ModuleType) -> None:
+    ours, function = _ADAPTERS[module.__name__]
+    try:
+        getattr(importlib.import_module(f"{__name__}.{ours}"), function)(module)
+    except AttributeError as error:
+        warnings.warn(f'Systolic could not add "tpu" to this version of {module.__name__}: {error}', stacklevel=1)
+
+
+class _Finder(importlib.abc.MetaPathFinder):
+    def find_spec(self, name: str, path: Any, target: Any = None) -> importlib.machinery.ModuleSpec | None:
+        if name not in _ADAPTERS:
+            return None
+        later = [finder for finder in sys.meta_path[sys.meta_path.index(self) + 1 :] if hasattr(finder, "find_spec")]
+        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
+        if spec and spec.loader:
+            spec.loader = _Loader(spec.loader)
+        return spec
+
+
+class _Loader(importlib.abc.Loader):
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        self._loader.exec_module(module)
+        _adapt(module)

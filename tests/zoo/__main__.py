@@ -1,0 +1,5 @@
+import sys
+
+from tests.zoo.sweep import main
+
+sys.exit(main())
