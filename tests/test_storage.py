@@ -124,7 +124,8 @@ def test_safetensors_loads_onto_the_device(first, tmp_path):
         from safetensors import safe_open
         loaded = [safetensors.torch.load_file(sys.argv[1], device="tpu")["x"][1]]
         with safe_open(sys.argv[1], "pt", device="tpu:0") as file:
-            assert (file.keys(), file.metadata(), file.get_slice("x").get_shape()) == (["x"], {{"note": "kept"}}, [2, 3])
+            assert (file.keys(), file.metadata()) == (["x"], {{"note": "kept"}})
+            assert file.get_slice("x").get_shape() == [2, 3]
             loaded += [file.get_tensor("x")[1], file.get_slice("x")[1]]
         assert [(each.device.type, each.tolist()) for each in loaded] == [("tpu", [3, 4, 5])] * 3
         with safe_open(sys.argv[1], framework="pt") as file:

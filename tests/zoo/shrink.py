@@ -93,6 +93,13 @@ def _shrink(settings, rule, special_tokens):
         _shrink_tables(settings, special_tokens)
     if rule.fills:
         _fill(settings)
+    if rule.depth and "num_kv_shared_layers" in settings:
+        settings["num_kv_shared_layers"] = 0
+    # A hybrid's cache needs a layer of attention.
+    if settings.get("attn_layer_indices", 0) is None:
+        settings["attn_layer_indices"] = [1]
+    if "mamba_expand" in settings and len(set(settings.get("layer_types") or ())) == 1:
+        settings["layer_types"][-1] = "full_attention"
     _cap(settings, INNER, 128)
     _cap(settings, EXPERTS, 4)
     _cap(settings, CHOSEN_EXPERTS, 2)

@@ -1,4 +1,4 @@
-"""Adds "tpu" to libraries that keep a fixed list of devices, as each is imported. Other devices are left as they were."""
+"""Adds "tpu" to libraries that keep a fixed list of devices, as each is imported. Other devices are unaffected."""
 
 import importlib
 import importlib.abc
