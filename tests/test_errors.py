@@ -78,6 +78,13 @@ def test_a_bad_index_raises_once_at_the_next_read(mode):
     assert table.tolist() == [[1, 2], [3, 4], [5, 6]]
 
 
+def test_an_error_from_printing_that_is_kept_leaves_transforms_working():
+    with pytest.raises(IndexError) as kept:
+        repr(torch.ones(3, device="tpu")[torch.tensor([7], device="tpu")])
+    assert torch.func.grad(torch.square)(torch.tensor(3.0, device="tpu")).item() == 6
+    assert kept.tb
+
+
 def test_debug_mode_raises_a_bad_index_at_the_call():
     table, ids = torch.ones(3, 2).to("tpu"), torch.tensor([-1]).to("tpu")
     with torch.tpu.set_eager_mode(torch.tpu.EagerMode.DEFER_NEVER_AND_LAUNCH_BLOCKING), pytest.raises(IndexError):

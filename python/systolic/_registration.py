@@ -10,12 +10,13 @@ def register(choice: _platform.Choice) -> None:
     """Called once, at the end of `import torch`."""
     # Loading the extension registers its hooks under this name.
     backend_registration.rename_privateuse1_backend("tpu")
-    from systolic import _C, _libraries, _precision, _runtime, tpu
+    from systolic import _C, _libraries, _precision, _printing, _runtime, tpu
     from systolic._compile import routing
 
     _C.register_table()
     _runtime.prepare(choice)
     _precision.register()
+    _printing.register()
     routing.register()
     _libraries.register()
     torch._register_device_module("tpu", tpu)
