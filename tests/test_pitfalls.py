@@ -1,6 +1,7 @@
 """Kinds of program that other PyTorch backends have got wrong. Each must give what it gives on the CPU."""
 
 import math
+import re
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from systolic import testing
-from tests.support import assert_same, counted
+from tests.support import assert_same, counted, moved, programs_in
 
 PITFALLS = []
 
@@ -175,3 +176,14 @@ def test_a_long_list_is_joined_by_a_few_small_programs(join, mode):
     assert_same(join(list(rows.to("tpu")), -1), join(list(rows), -1))
     with pytest.raises(RuntimeError, match="must match"):
         join([*on_device[:192], torch.ones(5, 5, device="tpu")])
+
+
+@pytest.mark.parametrize("product", [lambda x, weight: x @ weight, lambda x, weight: weight.T @ x.mT])
+def test_a_weight_is_not_copied_for_each_item_of_a_batch(product, mode):
+    testing.forget_programs()
+    for batch, length in [(3, 2), (5, 4), (6, 7), (200, 3)]:
+        x, weight = torch.randn(batch, 9, 11), torch.randn(11, 13)
+        x_there, weight_there = moved((x, weight))
+        with torch.tpu.explain() as explanation:
+            assert_same(product(x_there[:, -length:], weight_there), product(x[:, -length:], weight))
+        assert not any(re.search(r"batching_dimensions = \[\d", text) for text in programs_in(explanation))

@@ -113,6 +113,8 @@ Shape val_shape(Val x) {
   return shape;
 }
 
+bool val_repeats(Val x, int dim) { return dims_have(x->repeated, dim); }
+
 Type val_type(Val x) { return (Type){x->dtype, val_shape(x)}; }
 
 Size val_size(Builder *b, Val x, int dim) { return dim >= 0 && dim < x->rank ? x->dims[dim] : size_const(b, 1); }

@@ -78,6 +78,8 @@ Type val_type(Val x);
 // 1 for a dimension that x lacks, which suits PyTorch's habit of letting a scalar have a dimension 0.
 Size val_size(Builder *b, Val x, int dim);
 int64_t val_extent(Builder *b, Val x, int dim);
+// Whether x is known to be the same all along a dimension, as it is when v_expand has just stretched that.
+bool val_repeats(Val x, int dim);
 // The same data under a shape with the same extents.
 Val val_relabel(Builder *b, Val x, Shape shape);
 // The first operand of the instruction that made x, if that instruction has the given name; otherwise NULL.

@@ -48,7 +48,8 @@ struct ValInfo {
   DType dtype;
   int rank;
   const Size *dims;
-  Vals items;    // of a tuple
+  Vals items;  // of a tuple
+  DimSet repeated;
   Size integer;  // of an integer result
 };
 

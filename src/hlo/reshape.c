@@ -1,5 +1,6 @@
 // reshape.c: reshapes, transposes and broadcasts.
 #include "base/memory.h"
+#include "hlo/internal.h"
 #include "hlo/primitive.h"
 #include "hlo/v.h"
 
@@ -168,12 +169,12 @@ Val v_expand(Builder *b, Val x, Shape shape) {
   REQUIRE(b, added >= 0, "shape %s cannot be broadcast to %s, which has fewer dimensions", shape_text(b, val_shape(x)),
           shape_text(b, shape));
   int64_t places[MAX_RANK];
-  bool grows = added > 0;
+  DimSet stretched = 0;
   for (int d = 0; d < rank; d++) {
     Size have = val_size(b, x, d), want = shape.dims[added + d];
     places[d] = added + d;
     if (size_is(b, have, 1)) {
-      grows |= !size_is(b, want, 1);
+      if (!size_is(b, want, 1)) stretched |= DIM_BIT(added + d);
       continue;
     }
     REQUIRE(b, size_eq(b, have, want),
@@ -181,7 +182,10 @@ Val v_expand(Builder *b, Val x, Shape shape) {
             (long long)size_example(want), (long long)size_example(have), added + d);
     x = v_conform_dim(b, x, d, want);
   }
-  return grows ? hlo_broadcast(b, x, places, shape) : x;
+  if (!added && !stretched) return x;
+  struct ValInfo expanded = *hlo_broadcast(b, x, places, shape);
+  expanded.repeated = stretched;
+  return arena_copy(&b->arena, &expanded, sizeof expanded);
 }
 
 Val v_expand_loosely(Builder *b, Val x, Shape shape) {

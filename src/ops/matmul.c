@@ -14,6 +14,9 @@ static Val product(Builder *b, Args *args, int index, int rank) {
   REQUIRE(b, fits, "mat1 and mat2 shapes cannot be multiplied (%s and %s)", shape_text(b, val_shape(x)),
           shape_text(b, val_shape(y)));
   check_same_dtype(b, x, y);
+  // PyTorch's matmul expands a frozen weight over the batch, and XLA would make every copy.
+  if (rank == 3 && val_repeats(y, 0)) return v_einsum(b, "bij,jk->bik", x, v_pick(b, y, 0, 0));
+  if (rank == 3 && val_repeats(x, 0)) return v_einsum(b, "ij,bjk->bik", v_pick(b, x, 0, 0), y);
   return v_matmul(b, x, y);
 }
 
