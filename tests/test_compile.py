@@ -407,9 +407,10 @@ def test_a_second_process_compiles_nothing_and_skips_autograd_tracing(tmp_path):
         import torch
         torch.manual_seed(0)
         net = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Dropout(), torch.nn.LayerNorm(4))
-        net = torch.compile(net.to("tpu"))
+        net.to("tpu")
+        scaled = torch.compile(lambda x: net(x) * torch.tensor([1.0, 2.0, 3.0, 4.0], device="tpu"))
         for length in (3, 5, 9):
-            loss = net(torch.randn(length, 4).to("tpu")).sin().sum()
+            loss = scaled(torch.randn(length, 4).to("tpu")).sin().sum()
             loss.backward()
         cache = torch._dynamo.utils.counters["aot_autograd"]
         print(loss.item(), torch.tpu.stats()["compiles"], cache["autograd_cache_hit"], cache["autograd_cache_miss"])

@@ -132,3 +132,9 @@ def test_safetensors_loads_onto_the_device(first, tmp_path):
             assert isinstance(file, safe_open) and file.get_tensor("x").is_cpu
     """
     run_python(code, args=[tmp_path / "file"])
+
+
+@pytest.mark.parametrize("round_trip", [lambda x: pickle.loads(pickle.dumps(x)), through_torch_save, copy.deepcopy])
+def test_an_empty_tensor_is_saved(round_trip):
+    loaded = round_trip(torch.zeros(0, 3, device="tpu"))
+    assert (loaded.device.type, (loaded + 1).cpu().shape) == ("tpu", (0, 3))

@@ -109,6 +109,8 @@ at::Tensor &copy_(at::Tensor &self, const at::Tensor &source, bool /*non_blockin
   if (self.is_same(source)) return self;
   at::assert_no_internal_overlap(self);
   bool same_sizes = self.sizes() == source.sizes();
+  // Pickling makes tensors from bare addresses, and that of no bytes is null.
+  if (same_sizes && !self.numel() && !(self.storage().resizable() && source.storage().resizable())) return self;
   if (!source.is_privateuseone()) {
     // What is trained keeps its size.
     upload(self, source, source.requires_grad() && !at::GradMode::is_enabled() ? PAD_NEVER : PAD_IF_VARYING);

@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import hashlib
 import itertools
-import pickle
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -164,7 +163,7 @@ class _Compiled(OutputCode):
 
     def bind(self, settings: Settings) -> None:
         if isinstance(self.code, bytes):
-            self.code = pickle.loads(self.code)
+            self.code = script.loads(self.code)
         assert isinstance(self.code, script.Script)
         debug = settings.debug
         texts = None

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from systolic import _C
 
@@ -120,17 +121,43 @@ def _find_op(path: str) -> Any:
     return functools.reduce(getattr, path.split("."), torch.ops)
 
 
+def _is_device_constant(value: Any) -> bool:
+    return type(value) is torch.Tensor and value.device.type == "tpu" and value.is_contiguous()
+
+
+def as_when_loaded(constant: torch.Tensor) -> torch.Tensor:
+    """One that AOTAutograd has deep-copied is held as bytes, so its programs would not serve a later process."""
+    if not _is_device_constant(constant) or _C.is_recording():
+        return constant
+    with _disable_current_modes():
+        return _upload(constant.cpu())
+
+
+def _upload(constant: torch.Tensor) -> torch.Tensor:
+    return constant.to("tpu")
+
+
 class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
             return _find_op, (str(value),)
         if isinstance(value, torch._ops.HigherOrderOperator):
             return _find_op, (f"{value.namespace}.{value.name()}",)
+        if _is_device_constant(value):
+            return _upload, (value.cpu(),)
         return NotImplemented
 
 
 def dumps(script: Script) -> bytes:
-    """For `pickle.loads`."""
+    """PyTorch calls this under its tracer, which must not see a constant being copied off the device."""
     buffer = io.BytesIO()
-    _Pickler(buffer).dump(script)
+    with _disable_current_modes():
+        _Pickler(buffer).dump(script)
     return buffer.getvalue()
+
+
+def loads(data: bytes) -> Script:
+    """Undoes `dumps`."""
+    with _disable_current_modes():
+        script: Script = pickle.loads(data)
+    return script

@@ -9,7 +9,7 @@ from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
 from systolic._compile import control_flow, placement
-from systolic._compile.script import Ref, Script, Step
+from systolic._compile.script import Ref, Script, Step, as_when_loaded
 
 aten = torch.ops.aten
 _SYMBOLIC = torch.SymInt | torch.SymFloat | torch.SymBool
@@ -149,7 +149,7 @@ class _Translator:
         if isinstance(value, GraphModule):
             self._values[node] = _Translator(value, self._origins, self._all_on_device).script
         elif isinstance(value, torch.Tensor):
-            self._steps.append(Step(aten.alias.default, (value,), {}, self._new_register(value)))
+            self._steps.append(Step(aten.alias.default, (as_when_loaded(value),), {}, self._new_register(value)))
             self._values[node] = Ref(self._steps[-1].result)
         else:
             self._values[node] = value
