@@ -8,12 +8,17 @@ import tempfile
 import textwrap
 from pathlib import Path
 
-from systolic import _platform
+from systolic import _chips, _hardware, _platform
 from tests import ROOT
 from tests.support import run_python
 
 STRICT_PLUGIN = ROOT / "build/extension/libtpu-strict.so"
 V5E = "0x0063"
+
+
+def devices(version, count):
+    chip = next(chip for chip in _chips.CHIPS if chip.version == version)
+    return [_hardware.Tpu(chip.name, chip, None)] * count
 
 
 class FakeMachine:

@@ -2,12 +2,8 @@
 
 import pytest
 
-from systolic import _chips, _hardware, _libtpu
-
-
-def devices(version, count):
-    chip = next(chip for chip in _chips.CHIPS if chip.version == version)
-    return [_hardware.Tpu(chip.name, chip, None)] * count
+from systolic import _libtpu
+from tests.fake_machine import devices
 
 
 def assert_has(variables, **expected):

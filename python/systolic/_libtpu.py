@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from systolic import _hardware
+from systolic import _hardware, _slices
 
 OLDEST_VERSION = (0, 0, 55)
 _FIRST_PORT = 8476
@@ -37,9 +37,9 @@ def environment(given: Mapping[str, str], tpus: list[_hardware.Tpu]) -> dict[str
 
     The query of the cloud's metadata server is left on: it is how libtpu learns what machine this is.
     """
-    given = {name: value.strip() for name, value in given.items() if value.strip()}
-    rank, world_size = _integer(given, "RANK", 0), _integer(given, "WORLD_SIZE", 1)
-    local_rank = _integer(given, "LOCAL_RANK", 0)
+    given = _slices.without_blanks(given)
+    rank, world_size = _slices.integer(given, "RANK", 0), _slices.integer(given, "WORLD_SIZE", 1)
+    local_rank = _slices.integer(given, "LOCAL_RANK", 0)
     flags = ("XLA_FLAGS", "LIBTPU_INIT_ARGS")
     variables = {name: given[name].replace("${RANK}", str(rank)) for name in flags if name in given}
 
@@ -64,13 +64,6 @@ def _numbers(version: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", version)[:3]))
 
 
-def _integer(given: Mapping[str, str], name: str, default: int) -> int:
-    value = given.get(name, str(default))
-    if not value.isdecimal():
-        raise ValueError(f"{name} must be a whole number, but got {value!r}")
-    return int(value)
-
-
 def _visible_device(given: Mapping[str, str], local_rank: int, count: int) -> int:
     named = given.get("TPU_VISIBLE_DEVICES") or given.get("TPU_VISIBLE_CHIPS")
     if named is None:
@@ -90,28 +83,14 @@ def _visible_device(given: Mapping[str, str], local_rank: int, count: int) -> in
 def _slice(given: Mapping[str, str], tpus: list[_hardware.Tpu], world_size: int) -> tuple[str, list[str]]:
     """Its topology, and each process's address. On one host both have defaults."""
     topology, addresses = given.get("TORCH_TPU_TOPOLOGY"), given.get("TORCH_TPU_SLICEBUILDER_ADDRESSES")
-    if not (topology and addresses) and _integer(given, "LOCAL_WORLD_SIZE", world_size) != world_size:
+    if not (topology and addresses) and _slices.integer(given, "LOCAL_WORLD_SIZE", world_size) != world_size:
         raise ValueError(
             "a job on several hosts needs TORCH_TPU_TOPOLOGY, such as 4,4,1, and TORCH_TPU_SLICEBUILDER_ADDRESSES, "
             "which lists a host:port for each process of the slice"
         )
-    if topology is None:
-        known = tpus[0].chip.host_topologies if tpus and tpus[0].chip else {}
-        counts = [count for count in known if count <= len(tpus)]
-        if world_size not in counts:
-            raise ValueError(
-                f"WORLD_SIZE is {world_size}, but this host's devices form slices of {counts or 'no known size'}; "
-                "start that many processes, or set TORCH_TPU_TOPOLOGY"
-            )
-        topology = known[world_size]
-    bounds = re.split(r"\s*[,xX]\s*", topology)
-    if not (2 <= len(bounds) <= 4 and all(bound.isdecimal() for bound in bounds)):
-        raise ValueError(f"TORCH_TPU_TOPOLOGY must be like 2,2,1 or 2x4, but got {topology!r}")
+    bounds = _slices.parse_topology(topology or _slices.host_topology(tpus, world_size, "WORLD_SIZE"))
     listed = addresses or ",".join(f"localhost:{_FIRST_PORT + rank}" for rank in range(world_size))
-    peers = [address.strip() for address in listed.split(",")]
-    if not all(re.fullmatch(r"\S+:\d+", peer) for peer in peers):
-        raise ValueError(f"TORCH_TPU_SLICEBUILDER_ADDRESSES must list host:port for each process, but got {listed!r}")
-    return ",".join(bounds + ["1"] * (3 - len(bounds))), peers
+    return ",".join(map(str, bounds)), _slices.parse_addresses(listed)
 
 
 def _among_peers(
@@ -128,7 +107,7 @@ def _among_peers(
         return variables | {"SKIP_MEGASCALE_PJRT_CLIENT": "true"}
     coordinator = given.get("MEGASCALE_COORDINATOR_ADDRESS")
     named_port = re.search(r":(\d+)$", coordinator or "")
-    base = int(named_port[1]) if named_port else _integer(given, "MEGASCALE_PORT", _MEGASCALE_PORT)
+    base = int(named_port[1]) if named_port else _slices.integer(given, "MEGASCALE_PORT", _MEGASCALE_PORT)
     if coordinator and not named_port:
         variables["MEGASCALE_COORDINATOR_ADDRESS"] = f"{coordinator}:{base}"
     port = base + 2 * local_rank

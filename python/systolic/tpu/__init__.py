@@ -17,7 +17,7 @@ from torch.accelerator.memory import get_memory_info as mem_get_info
 
 from systolic import _C
 from systolic._explain import explain
-from systolic.tpu import _modes, _options, compiler, export, offline, optimizers
+from systolic.tpu import _modes, _options, compiler, distributed, export, offline, optimizers
 from systolic.tpu._device import (
     current_device,
     device,
@@ -67,6 +67,7 @@ __all__ = [
     "device",
     "device_count",
     "device_of",
+    "distributed",
     "empty_cache",
     "explain",
     "export",
@@ -143,5 +144,8 @@ class _Module(types.ModuleType):
 sys.modules[__name__].__class__ = _Module
 # For `import torch.tpu.compiler`. Registration cannot do this: it may run while this module is still being imported.
 sys.modules.update(
-    {each.__name__.replace("systolic", "torch", 1): each for each in (compiler, export, offline, optimizers)}
+    {
+        each.__name__.replace("systolic", "torch", 1): each
+        for each in (compiler, distributed, export, offline, optimizers)
+    }
 )
