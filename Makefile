@@ -22,7 +22,7 @@ C_FILES := $(shell find src tests -name '*.c')
 CXX_FILES := $(shell find src -name '*.cpp')
 HEADERS := $(shell find src tests -name '*.h')
 
-.PHONY: demo test bench $(SWEEPS) build format lint types test-c test-python test-install clean
+.PHONY: demo test bench $(SWEEPS) build libtpu libtpu-if-offered format lint types test-c test-python test-install clean
 .NOTPARALLEL:
 
 demo: $(INSTALLED)-demo build
@@ -37,7 +37,7 @@ conformance: $(INSTALLED)-dev build
 	$(BIN)/python -m tests.opinfo --dtypes f32,bf16,i64,bool,c64,errors --max-samples 0 \
 	  --jobs $(JOBS) --journal build/conformance.jsonl $(ARGS)
 
-conformance-tpu: $(INSTALLED)-dev build
+conformance-tpu: $(INSTALLED)-dev libtpu build
 	$(BIN)/python -m tests.opinfo.targets $(ARGS)
 
 zoo: $(INSTALLED)-torchvision build
@@ -50,6 +50,13 @@ ecosystem: $(INSTALLED)-torchvision build
 build: build/extension/build.ninja
 	flock build/extension $(BIN)/cmake --build build/extension --parallel $(JOBS) --target install
 	@$(MAKE) --no-print-directory --silent $(INSTALLED)-entry-point
+
+libtpu: $(INSTALLED)-libtpu
+
+# Not every package index offers libtpu, and most tests do without it.
+libtpu-if-offered:
+	@$(MAKE) --no-print-directory --silent libtpu || \
+	  echo 'WARNING: libtpu could not be installed. Its tests are skipped, so nothing checks that a TPU accepts the programs.'
 
 format: $(INSTALLED)-dev
 	$(BIN)/clang-format -i $(C_FILES) $(CXX_FILES) $(HEADERS)
@@ -68,11 +75,11 @@ lint: $(INSTALLED)-dev build/extension/build.ninja build/c-tests/build.ninja
 types: $(INSTALLED)-dev build
 	$(BIN)/mypy
 
-test-c: build/c-tests/build.ninja
+test-c: libtpu-if-offered build/c-tests/build.ninja
 	flock build/c-tests $(BIN)/cmake --build build/c-tests --parallel $(JOBS)
 	$(BIN)/ctest --test-dir build/c-tests --parallel $(JOBS) --output-on-failure --no-tests=error $(ARGS)
 
-test-python: $(INSTALLED)-dev build
+test-python: $(INSTALLED)-dev libtpu-if-offered build
 	$(BIN)/python -m pytest --numprocesses $(JOBS) --dist worksteal $(ARGS)
 
 test-install:
@@ -92,7 +99,7 @@ build/c-tests/build.ninja: | $(INSTALLED)-dev
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-$(addprefix $(INSTALLED)-,build demo bench dev ecosystem): $(INSTALLED)-%: | $(BIN)/python
+$(addprefix $(INSTALLED)-,build demo bench dev libtpu ecosystem): $(INSTALLED)-%: | $(BIN)/python
 	$(PIP_INSTALL) 'pip>=25.1'
 	$(PIP_INSTALL) --group $*
 	@mkdir -p $(@D) && touch $@

@@ -1,11 +1,11 @@
 # Each tests/c/test_*.c is a program, and a ctest test of the same name.
 
 enable_testing()
-ask_build_environment(libtpu LIBTPU_DIR)
 
 set(test_environment
   SYSTOLIC_TEST_HOST_PLUGIN=${HOST_PLUGIN_DIR}/xla_cpu_pjrt.so
-  SYSTOLIC_TEST_LIBTPU=${LIBTPU_DIR}/libtpu.so
+  # It may be missing, or be installed later.
+  SYSTOLIC_TEST_LIBTPU=${Python_SITEARCH}/libtpu/libtpu.so
   SYSTOLIC_TEST_WORKER=$<TARGET_FILE:systolic-check-worker>
   # Otherwise libtpu asks the cloud's metadata server which machine it is on.
   TPU_SKIP_MDS_QUERY=1
@@ -21,5 +21,5 @@ foreach(source IN LISTS test_sources)
   add_executable(${name} ${source} ${support_sources})
   target_link_libraries(${name} PRIVATE core)
   add_test(NAME ${name} COMMAND ${name})
-  set_tests_properties(${name} PROPERTIES ENVIRONMENT "${test_environment}" TIMEOUT 600)
+  set_tests_properties(${name} PROPERTIES ENVIRONMENT "${test_environment}" TIMEOUT 600 SKIP_RETURN_CODE 77)
 endforeach()

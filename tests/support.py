@@ -1,15 +1,19 @@
 """Helpers shared by the tests."""
 
 import contextlib
+import importlib.util
 import os
 import subprocess
 import sys
 import textwrap
 
+import pytest
 import torch
 from torch.utils._pytree import tree_map_only
 
 from tests import ROOT
+
+needs_libtpu = pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="libtpu is not installed")
 
 
 def run_python(code, env=None, *, args=(), check=True, timeout=600):

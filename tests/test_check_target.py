@@ -1,7 +1,9 @@
 """TORCH_TPU_CHECK_TARGET as a user meets it. tests/c/test_check.c covers the worker's life and death."""
 
 from tests.compiling import run_job
-from tests.support import run_python
+from tests.support import needs_libtpu, run_python
+
+pytestmark = needs_libtpu
 
 REPORT_FAILURE = """
 import torch

@@ -8,7 +8,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.support import counted, run_python
+from tests.support import counted, needs_libtpu, run_python
 
 MODEL = "distilbert/distilgpt2"
 # Of different lengths, so that the attention mask matters.
@@ -65,6 +65,7 @@ def test_greedy_tokens_match_the_cpu(distilgpt2, mode):
     assert growth["fallbacks"] == 0
 
 
+@needs_libtpu
 def test_a_training_step_compiles_for_v5e_and_v6e(tmp_path):
     code = """
         import json

@@ -12,7 +12,9 @@ from torch._higher_order_ops.scan import scan
 from torch.tpu import offline
 
 from systolic import cli
-from tests.support import assert_same, counted, run_python
+from tests.support import assert_same, counted, needs_libtpu, run_python
+
+pytestmark = needs_libtpu
 
 GIB = 1 << 30
 LLAMA_3_8B = {

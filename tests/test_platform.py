@@ -11,6 +11,7 @@ import pytest
 
 from systolic import _env, _hardware, _platform
 from tests.fake_machine import FakeMachine
+from tests.support import needs_libtpu
 
 TPU = _platform.Choice("tpu", "a test asked")
 HOST = _platform.Choice("host", "a test asked")
@@ -109,6 +110,7 @@ def test_a_usable_gpu_stays_the_accelerator(machine, monkeypatch):
     assert _platform.choose().kind == "tpu"
 
 
+@needs_libtpu
 def test_plugins_are_found_without_importing_anything_heavy():
     script = f"""
 import sys, types
@@ -123,6 +125,7 @@ assert not {{"torch", "libtpu", "xla_plugins"}} & set(sys.modules)
     assert [Path(path).name for path in output.split()] == ["xla_cpu_pjrt.so", "libtpu.so"]
 
 
+@needs_libtpu
 def test_a_named_plugin_serves_either_runtime_but_not_checks(tmp_path, monkeypatch):
     plugin = tmp_path / "xla_cuda_plugin.so"
     monkeypatch.setenv("TPU_LIBRARY_PATH", str(plugin))

@@ -10,7 +10,7 @@ import transformers
 from torch import nn
 
 from systolic import testing
-from tests.support import counted, run_python
+from tests.support import counted, needs_libtpu, run_python
 
 FUSE = torch.tpu.EagerMode.DEFER_AND_FUSE
 
@@ -65,6 +65,7 @@ def test_one_program_serves_a_transformer_block_at_every_length():
             torch.testing.assert_close(padded[length], block_step(block, static), rtol=1e-4, atol=1e-6)
 
 
+@needs_libtpu
 def test_the_padded_block_compiles_for_a_tpu():
     run_python(
         """

@@ -1,9 +1,11 @@
 // check.h: assertions for the C tests. The first one that fails ends the test program.
 #pragma once
 
+#include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "base/error.h"
 
@@ -55,3 +57,8 @@ static inline const char *check_variable(const char *name) {
   if (!value) check_failed(__FILE__, __LINE__, name, "not set");
   return value;
 }
+
+// The status by which a test program tells ctest that some of its tests did not run.
+enum { CHECK_SKIPPED = 77 };
+
+static inline bool check_has_libtpu(void) { return access(check_variable("SYSTOLIC_TEST_LIBTPU"), F_OK) == 0; }

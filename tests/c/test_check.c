@@ -137,6 +137,7 @@ static void test_options_reach_libtpu(void) {
 }
 
 int main(void) {
+  if (!check_has_libtpu()) return CHECK_SKIPPED;
   test_configuration();
   test_the_worker_dies_with_its_parent();
   test_one_worker_serves_every_generation();

@@ -300,7 +300,8 @@ int main(int argc, char **argv) {
   test_a_read_only_directory_still_serves();
   test_unsafe_directories_are_refused();
   test_the_least_recently_used_are_evicted();
-  test_acceptances_are_remembered_by_target();
+  if (check_has_libtpu()) test_acceptances_are_remembered_by_target();
   test_a_broken_remote_worker_costs_one_warning();
   remove_tree(directory);
+  return check_has_libtpu() ? 0 : CHECK_SKIPPED;
 }
