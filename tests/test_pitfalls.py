@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from systolic import testing
-from tests.support import assert_same, counted, moved, programs_in
+from tests.support import assert_same, compiled, counted, moved, programs_in
 
 PITFALLS = []
 
@@ -187,3 +187,17 @@ def test_a_weight_is_not_copied_for_each_item_of_a_batch(product, mode):
         with torch.tpu.explain() as explanation:
             assert_same(product(x_there[:, -length:], weight_there), product(x[:, -length:], weight))
         assert not any(re.search(r"batching_dimensions = \[\d", text) for text in programs_in(explanation))
+
+
+@pytest.mark.parametrize("wrap", [lambda function: function, compiled], ids=["eager", "compiled"])
+@pytest.mark.parametrize(("rows", "inner", "columns"), [(24, 768, 2048), (128, 3072, 768), (512, 512, 2048)])
+def test_a_product_sees_new_weights_at_an_old_address(rows, inner, columns, wrap, mode, fresh_dynamo):
+    """XLA picks its kernel by the sizes and by the processor. At these sizes, the one for Zen 3 keeps old weights."""
+    product = wrap(lambda x, weight: x @ weight)
+    x, weight = torch.randn(rows, inner), torch.randn(inner, columns)
+    x_there, weight_there = testing.upload_padded(x, []), testing.upload_padded(weight, [])
+    for _ in range(3):
+        assert_same(product(x_there, weight_there), x @ weight, atol=1e-2, rtol=1e-4)
+        weight.neg_()
+        weight_there.neg_()
+        torch.tpu.synchronize()

@@ -41,6 +41,9 @@ static const struct {
     {"tpu", {"xla_tpu_vmem_scavenging_mode", "SAFE_IFF_KERNEL_REQUIRED"}, false},
     // Otherwise the maximum of NaN and a number may be the number.
     {"cpu", {"xla_cpu_enable_fast_min_max", "False"}, false},
+    // XLA gives large products to XNNPACK on some AMD processors. That packs a right operand which is a parameter once
+    // for each address, so it would go on multiplying by a weight's old values after an update in place.
+    {"cpu", {"xla_cpu_use_xnnpack", "False"}, false},
     // Doubles the speed of transcendental functions with AVX-512, and changes nothing without it.
     {"cpu", {"xla_cpu_prefer_vector_width", "512"}, false},
     // The older emitters compile small programs a quarter faster, but a whole training step up to twice as slowly.

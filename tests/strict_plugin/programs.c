@@ -80,15 +80,19 @@ static size_t read_varint(const char **at) {
   }
 }
 
-// Drops the overrides that only a TPU's compiler knows, and keeps the CPU's from ignoring NaN. Every field is sized.
+// What the CPU's compiler needs for right results: see the defaults in src/pjrt/options.c.
+static const char HOST_OVERRIDES[] =
+    "\x3a\x26\x0a\x1bxla_cpu_enable_fast_min_max\x12\x07\x0a\x05"
+    "False"
+    "\x3a\x1e\x0a\x13xla_cpu_use_xnnpack\x12\x07\x0a\x05"
+    "False";
+
+// Drops the overrides that only a TPU's compiler knows, and adds the CPU's. Every field is sized.
 static size_t options_for_host(const char *options, size_t size, char *out) {
-  static const char NO_FAST_MIN_MAX[] =
-      "\x3a\x26\x0a\x1bxla_cpu_enable_fast_min_max\x12\x07\x0a\x05"
-      "False";
   RULE(memmem(options, size, "xla_tpu_vmem_scavenging_mode", 28), "the compile options are not those for a TPU");
   RULE(!memmem(options, size, "xla_cpu_", 8), "the compile options hold one for the CPU");
-  size_t length = sizeof NO_FAST_MIN_MAX - 1;
-  memcpy(out, NO_FAST_MIN_MAX, length);
+  size_t length = sizeof HOST_OVERRIDES - 1;
+  memcpy(out, HOST_OVERRIDES, length);
   for (const char *at = options, *field; (field = at) < options + size;) {
     size_t number = read_varint(&at) >> 3, count = read_varint(&at);
     at += count;
@@ -115,7 +119,7 @@ static char *find_donors(const PJRT_Program *program, size_t *count) {
 
 static PJRT_Error *compile_program(const PJRT_Program *program, const char *options, size_t size, void **out) {
   SIZED(PJRT_Program, program);
-  char *own = allocate(size + 64);
+  char *own = allocate(size + sizeof HOST_OVERRIDES);
   PJRT_Client_Compile_Args compile = {.client = host_client(),
                                       .program = program,
                                       .compile_options = own,
