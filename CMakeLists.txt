@@ -41,6 +41,8 @@ endfunction()
 ask_build_environment(xla_plugins XLA_PLUGINS_DIR)
 set(HOST_PLUGIN_DIR ${XLA_PLUGINS_DIR}/xla_cpu_pjrt)
 
+ask_build_environment(jaxlib JAXLIB_DIR)
+
 set(core_patterns base hlo view ops pjrt cache graph)
 list(TRANSFORM core_patterns REPLACE "(.+)" "src/\\1/*.c")
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS ${core_patterns})
@@ -48,6 +50,8 @@ add_library(core STATIC ${core_sources})
 target_compile_definitions(core PUBLIC _GNU_SOURCE)
 target_include_directories(core PUBLIC src)
 target_include_directories(core SYSTEM PUBLIC ${HOST_PLUGIN_DIR}/include)
+# For the header of XLA's foreign calls.
+target_include_directories(core SYSTEM PRIVATE ${JAXLIB_DIR}/include)
 target_link_libraries(core PUBLIC Threads::Threads ${CMAKE_DL_LIBS} m)
 
 file(GLOB worker_sources CONFIGURE_DEPENDS src/worker/*.c)

@@ -8,7 +8,7 @@ import sys
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from systolic import _C, _differences, _env, _source_line
 
@@ -16,6 +16,7 @@ _RECOMPILES_BEFORE_WARNING = 10
 _MOST_WATCHED = 4096
 _KINDS: tuple[Literal["cut"], Literal["compile"], Literal["read"]] = ("cut", "compile", "read")
 _SHOWN_NAMES = 6
+_SHARED = "shared by ranks\n"
 
 # The kind, the reason, the ops or bytes, the program's number, its description and its text.
 _CoreEvent = tuple[int, str, int, int, str | None, str | None]
@@ -56,6 +57,13 @@ class Explanation:
         return [_dump(entry, Path(directory)) for entry in self.entries if entry.kind == "compile"]
 
 
+class SharedProgram(NamedTuple):
+    """One with collectives, as an error would describe it."""
+
+    source: _source_line.SourceLine
+    lines: list[str]
+
+
 class _State:
     prints = False
     dump_directory: Path | None = None
@@ -70,6 +78,8 @@ _state = _State()
 # For each line and list of ops: how often it has recompiled, and the count of host reads when it last did.
 _recompiles: dict[tuple[str, int, tuple[str, ...]], tuple[int, float]] = {}
 _warned: set[tuple[str, int]] = set()
+shared_programs: dict[int, SharedProgram] = {}
+"""The latest, by number."""
 
 
 def read_environment() -> None:
@@ -103,10 +113,19 @@ def on_events(events: list[_CoreEvent]) -> None:
     for kind_number, reason, amount, number, detail, stablehlo in events:
         kind = _KINDS[kind_number]
         if kind == "compile":
+            if detail and detail.endswith(_SHARED):
+                detail = _note_shared(number, detail.removesuffix(_SHARED), source)  # noqa: PLW2901
             message = _on_program(_differences.Description.parse(number, detail or ""), source)
         else:
             message = f"program {number}, {_count(amount, 'op')}: {detail}" if kind == "cut" else _count(amount, "byte")
         _publish(Entry(kind, reason, message, source, number or None, stablehlo))
+
+
+def _note_shared(number: int, detail: str, source: _source_line.SourceLine) -> str:
+    if len(shared_programs) >= _MOST_WATCHED:
+        del shared_programs[next(iter(shared_programs))]
+    shared_programs[number] = SharedProgram(source, detail.splitlines())
+    return detail
 
 
 def _count(amount: int, noun: str) -> str:

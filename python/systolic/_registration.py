@@ -10,7 +10,7 @@ def register(choice: _platform.Choice) -> None:
     """Called once, at the end of `import torch`."""
     # Loading the extension registers its hooks under this name.
     backend_registration.rename_privateuse1_backend("tpu")
-    from systolic import _C, _libraries, _precision, _printing, _runtime, tpu
+    from systolic import _C, _distributed, _libraries, _precision, _printing, _runtime, tpu
     from systolic._compile import routing
 
     _C.register_table()
@@ -19,5 +19,6 @@ def register(choice: _platform.Choice) -> None:
     _printing.register()
     routing.register()
     _libraries.register()
+    _distributed.register()
     torch._register_device_module("tpu", tpu)
     backend_registration.generate_methods_for_privateuse1_backend(for_storage=True)

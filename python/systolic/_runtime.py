@@ -19,6 +19,8 @@ _HOST_NOTICE = (
     "Results are real; timings are not a TPU's."
 )
 
+_LAST_DEVICE_INDEX = 127
+
 _lock = threading.RLock()
 _choice: _platform.Choice
 # A bad variable must not break `import torch`, so its error waits for the first use.
@@ -29,6 +31,7 @@ def prepare(choice: _platform.Choice) -> None:
     """Reads what must be known before the start."""
     global _choice, _deferred_error
     _choice = choice
+    local_rank()
     try:
         blocks = _env.flag("TORCH_TPU_LAUNCH_BLOCKING", False)
         fuses = _env.flag("TORCH_TPU_DEFER_AND_FUSE", False)
@@ -36,6 +39,14 @@ def prepare(choice: _platform.Choice) -> None:
         _deferred_error = error
     else:
         _C.set_default_mode(_C.MODE_DEBUG if blocks else _C.MODE_FUSE if fuses else _C.MODE_STRICT)
+
+
+def local_rank() -> int:
+    """A script written for CUDA selects this index, so it means the process's device too, as 0 does."""
+    given = _env.text("LOCAL_RANK") or ""
+    rank = int(given) if given.isdecimal() and int(given) <= _LAST_DEVICE_INDEX else 0
+    _C.set_device_alias(rank)
+    return rank
 
 
 def choice() -> _platform.Choice:

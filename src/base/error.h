@@ -16,6 +16,7 @@ typedef enum {
   ERR_LINALG,
   ERR_OUT_OF_MEMORY,
   ERR_NEEDS_DATA,  // a read of a tensor that is only being recorded
+  ERR_DISTRIBUTED,
   ERR_INTERRUPTED,
   ERR_INTERNAL,  // a fault of ours, not of the caller's
 } ErrorKind;

@@ -146,12 +146,14 @@ bool build_is_on_disk(const Text *stablehlo, const CompileOptions *options) {
   return disk_is_on() && disk_has((EntryId){ENTRY_PROGRAM, loaded_program_key(stablehlo, options)});
 }
 
-Error *build_program(const Text *stablehlo, const CompileOptions *options, const CheckSettings *checks, Build *build) {
+Error *build_program(const Text *stablehlo, const Text *for_tpu, const CompileOptions *options, const CheckSettings *checks, Build *build) {
   TRY(find_or_compile(stablehlo, options, build));
   for (int i = 0; i < checks->target_count; i++) {
-    OfflineJob job = {checks->launch, checks->targets[i], stablehlo, options};
+    OfflineJob job = {checks->launch, NULL, for_tpu->length ? for_tpu : stablehlo, options};
+    int device_count = compile_options_device_count(options);
+    TRY(offline_target_holding(checks->targets[i], device_count, &job.target));
     bool was_known = false;
-    TRY(checks->warms ? build_ahead(job, &was_known) : check(&job, &was_known));
+    TRY(checks->warms && !device_count ? build_ahead(job, &was_known) : check(&job, &was_known));
     *(was_known ? &build->check_hits : &build->checks) += 1;
   }
   return NULL;

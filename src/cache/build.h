@@ -11,8 +11,9 @@ typedef struct {
   int checks, check_hits;
 } Build;
 
-// Also has the program checked for each target. The caller destroys build->program, even after an error.
-MUST_USE Error *build_program(const Text *stablehlo, const CompileOptions *options, const CheckSettings *checks,
+// Also has the program checked for each target, in its form for a TPU unless that is empty.
+// The caller destroys build->program, even after an error.
+MUST_USE Error *build_program(const Text *stablehlo, const Text *for_tpu, const CompileOptions *options, const CheckSettings *checks,
                               Build *build);
 
 // Whether tier 2 seems to have the program. It does not block.

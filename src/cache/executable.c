@@ -18,7 +18,7 @@ struct Executable {
   int references;  // the task holds one; guarded by the mutex
   _Atomic ExecutableState state;
 
-  Text stablehlo;  // until it is built
+  Text stablehlo, for_tpu;  // until it is built
   const CompileOptions *options;
   const CheckSettings *checks;
 
@@ -69,9 +69,10 @@ static void run_task(PoolTask *task, bool cancelled) {
     executable->error = error_create(ERR_INTERNAL, "a program was requested before the runtime started");
   else
     executable->error =
-        build_program(&executable->stablehlo, executable->options, executable->checks, &executable->build);
+        build_program(&executable->stablehlo, &executable->for_tpu, executable->options, executable->checks, &executable->build);
   executable->seconds = clock_seconds() - start;
   text_destroy(&executable->stablehlo);
+  text_destroy(&executable->for_tpu);
 
   pthread_mutex_lock(&mutex);
   count(executable);
@@ -85,11 +86,16 @@ static void run_task(PoolTask *task, bool cancelled) {
 }
 
 Executable *executable_request(Text *stablehlo, const CompileOptions *options, CompilePriority priority) {
+  return executable_request_twin(stablehlo, &(Text){0}, options, priority);
+}
+
+Executable *executable_request_twin(Text *stablehlo, Text *for_tpu, const CompileOptions *options, CompilePriority priority) {
   // One that is alive already says nothing about targets that were added since.
   const CheckSettings *checks = check_settings();
   Fingerprint key = checks->fingerprint;
   hash_fingerprint(&key, compile_options_fingerprint(options));
   hash_bytes(&key, stablehlo->data, stablehlo->length);
+  if (for_tpu->length) hash_bytes(&key, for_tpu->data, for_tpu->length);
 
   pthread_mutex_lock(&mutex);
   Executable *executable = map_get(&alive, key);
@@ -97,13 +103,14 @@ Executable *executable_request(Text *stablehlo, const CompileOptions *options, C
     executable->references++;
     pthread_mutex_unlock(&mutex);
     text_destroy(stablehlo);
+    text_destroy(for_tpu);
     if (priority == PRIORITY_AWAITED) executable_expedite(executable);
     return executable;
   }
   executable = mem_alloc(sizeof *executable);
   *executable = (Executable){
-      .task.run = run_task, .key = key, .references = 2, .stablehlo = *stablehlo, .options = options, .checks = checks};
-  *stablehlo = (Text){0};
+      .task.run = run_task, .key = key, .references = 2, .stablehlo = *stablehlo, .for_tpu = *for_tpu, .options = options, .checks = checks};
+  *stablehlo = *for_tpu = (Text){0};
   map_put(&alive, key, executable);
   stats.requests++;
   stats.in_progress++;

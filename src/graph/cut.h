@@ -7,8 +7,11 @@
 
 // The nodes whose sequence number is below the boundary.
 void cut_before(int64_t boundary, const Scope *scope, CutReason reason);
-// The nodes that the value needs.
-void cut_for(Value *value, const Scope *scope, CutReason reason);
+// Launches the nodes that a pending value needs, and returns a new reference to a value with its data.
+//
+// One rank may do this alone. So where every rank should have the same pending nodes, these stay, and the launch is an
+// extra one. That is impossible if they have collectives: then every node is cut.
+Value *cut_for(Value *value, const Scope *scope, CutReason reason);
 // Cuts nothing, but finds or starts the program that cutting every node would launch. Sets *out to NULL if there would
-// be none. The caller releases it.
+// be none. The caller releases it, and drops the nodes.
 MUST_USE Error *cut_prepare(const Scope *scope, CutReason reason, Program **out);

@@ -23,6 +23,7 @@ typedef struct {
   Recorder *recorder;     // the innermost, or NULL
   bool gathers;           // within a compiled graph, whose ops wait for its end to be cut together
   bool is_deterministic;  // which programs run must not depend on the compiler's speed
+  bool is_spmd;           // every rank records the same ops, so collectives may be fused with them
   int site;               // for a recorder's nodes; see builder_swap_site
 } Scope;
 
@@ -97,6 +98,8 @@ typedef enum {
   CUT_TOO_MANY_BYTES,
   CUT_RECORDING,
   CUT_QUICK_START,
+  CUT_COLLECTIVE,
+  CUT_SPMD,
 } CutReason;
 const char *cut_reason_name(CutReason reason);
 

@@ -32,6 +32,8 @@ const char *cut_reason_name(CutReason reason) {
       [CUT_TOO_MANY_BYTES] = "pending_byte_limit",
       [CUT_RECORDING] = "compile_mode_execution",
       [CUT_QUICK_START] = "quick_start",
+      [CUT_COLLECTIVE] = "collective",
+      [CUT_SPMD] = "spmd_safe",
   };
   return names[reason];
 }
@@ -60,11 +62,14 @@ void policy_cut_all(const Scope *scope, CutReason reason) {
   cut_before(INT64_MAX, scope, reason);
 }
 
-void policy_cut_for(const Scope *scope, Value *value, CutReason reason) {
-  if (!value->node) return;
+Value *policy_cut_for(const Scope *scope, Value *value, CutReason reason) {
+  if (!value->node) return value;
   policy.has_nodes = false;
   end_repeats(scope);
-  if (value->node) cut_for(value, scope, reason);
+  if (!value->node) return value;
+  Value *launched = cut_for(value, scope, reason);
+  value_release(value);
+  return launched;
 }
 
 static void cut_repeats(const Scope *scope) {
@@ -102,7 +107,7 @@ Error *graph_end_op(const Scope *scope) {
     if (scope->mode != MODE_FUSE && !scope->gathers) {
       policy_cut_all(scope, scope->mode == MODE_DEBUG ? CUT_DEBUG : CUT_EACH_OP);
     } else if (policy.has_nodes) {
-      if (!scope->gathers) cut_repeats(scope);
+      if (!scope->gathers && !scope->is_spmd) cut_repeats(scope);
       cut_if_too_much(scope);
     }
     policy.has_nodes = false;
@@ -116,7 +121,7 @@ Error *graph_flush(const Scope *scope, CutReason reason) {
   TRY(graph_enter());
   int64_t queued_before = queue_count();
   // A model that is compiled block by block takes many graphs to one step.
-  graph.epoch += reason != CUT_RECORDING;
+  graph.epoch += reason != CUT_RECORDING && reason != CUT_COLLECTIVE;
   policy_cut_all(scope, reason);
   Error *error = policy_launch(scope, queued_before);
   graph_leave();

@@ -123,6 +123,12 @@ static Program *keep_program(Builder *b, Vals outputs) {
   program->checks = arena_copy(arena, summary.checks, (size_t)summary.check_count * sizeof(Check));
   for (Check *check = program->checks; check < program->checks + program->check_count; check++)
     check->message = arena_copy(arena, check->message, strlen(check->message) + 1);
+  program->collective_count = summary.collective_count;
+  program->collectives = arena_copy(arena, summary.collectives, (size_t)summary.collective_count * sizeof(Collective));
+  for (Collective *own = program->collectives; own < program->collectives + program->collective_count; own++) {
+    own->description = arena_copy(arena, own->description, strlen(own->description) + 1);
+    hash_string(&program->fingerprint, own->description);
+  }
   return program;
 }
 
@@ -146,6 +152,7 @@ Error *program_lower(const Subgraph *subgraph, const Generality *generality, Tar
   if (!error) {
     builder_print(l.b, compiled ? compiled->module_name : NULL, outputs, stablehlo);
     *out = keep_program(l.b, outputs);
+    if ((*out)->collective_count) hash_bytes(&(*out)->fingerprint, stablehlo->data, stablehlo->length);
     if (generality && uses_varying_sizes(*out, subgraph)) (*out)->formulas = size_formulas_create(l.b);
     *is_wasteful = builder_summary(l.b).wasted_bytes > MOST_WASTED_BYTES;
   }

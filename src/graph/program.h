@@ -3,6 +3,7 @@
 
 #include "cache/executable.h"
 #include "graph/subgraph.h"
+#include "hlo/collective.h"
 
 // Which of a subgraph's numbers a program is to leave open.
 typedef struct {
@@ -27,6 +28,9 @@ typedef struct Program {
   int binding_count, word_count;
   Check *checks;
   int check_count;
+  Collective *collectives;
+  int collective_count;
+  Fingerprint fingerprint;  // only if it has collectives: all that the ranks must agree on
   Arena arena;
 
   // The last launch's scalars, already on the device. Only the thread that runs the queue touches these.

@@ -6,7 +6,9 @@
 #include "graph/births.h"
 #include "graph/events.h"
 #include "graph/history.h"
+#include "graph/shards.h"
 #include "graph/state.h"
+#include "pjrt/check.h"
 
 enum { MOST_PROGRAMS = 4096, TEXT_BYTES_BETWEEN_COUNTS = 256 << 10 };
 
@@ -113,6 +115,17 @@ static Error *lower(const Subgraph *subgraph, const Generality *generality, Prog
   return program_lower(subgraph, NULL, graph.target, out, stablehlo, &is_wasteful);
 }
 
+// Leaves the text empty unless programs are checked, and a TPU would get another one.
+static Error *lower_for_checks(const Subgraph *subgraph, const Generality *generality, Text *stablehlo) {
+  if (!check_is_enabled() || !graph.target.calls_host || !block_device_count(&subgraph->block)) return NULL;
+  Target tpu = graph.target;
+  tpu.calls_host = false;
+  Program *program;
+  TRY(program_lower(subgraph, generality, tpu, &program, stablehlo, &(bool){0}));
+  program_release(program);
+  return NULL;
+}
+
 static void report(const Subgraph *subgraph, const Request *request, const Program *program, bool is_steady,
                    const Text *stablehlo) {
   Text detail = {0};
@@ -120,6 +133,7 @@ static void report(const Subgraph *subgraph, const Request *request, const Progr
   const char *fixed = is_steady ? "steady" : "fixed";
   text_format(&detail, "%soptions #%08x\nsizes %s\n", lines,
               (unsigned)compile_options_fingerprint(request->options).low, program->formulas ? "varying" : fixed);
+  if (program->collective_count) text_append(&detail, "shared by ranks\n");
   free(lines);
   events_add((Event){EVENT_PROGRAM, cut_reason_name(request->reason), block_op_count(&subgraph->block), program->number,
                      text_take(&detail), events_are_verbose() ? mem_copy_string(stablehlo->data) : NULL});
@@ -128,22 +142,33 @@ static void report(const Subgraph *subgraph, const Request *request, const Progr
 static Error *create(const Subgraph *subgraph, const Request *request, bool is_steady, Program **out) {
   Fingerprint group = key_of(subgraph, request->options, KEY_GROUP);
   Text stablehlo = {0};
-  // A stand-in must give the buffers that the program it stands in for would.
-  bool is_fixed = is_steady || request->reason == CUT_QUICK_START;
-  const Generality *generality = is_fixed ? NULL : history_generalize(subgraph, group);
+  int device_count = block_device_count(&subgraph->block);
+  const Generality *generality = NULL;
+  // What one rank has seen before must not shape a program that all must share.
+  if (device_count) generality = shards_generalize(subgraph);
+  else if (!is_steady && !request->is_fixed) generality = history_generalize(subgraph, group);
   TRY(lower(subgraph, generality, out, &stablehlo));
   Program *program = *out;
   program->number = ++graph.stats.programs;
   program->group = group;
-  program->birthplace = subgraph->inputs.count ? 0 : birthplace_of(group);
+  program->birthplace = subgraph->inputs.count || device_count ? 0 : birthplace_of(group);
   report(subgraph, request, program, is_steady, &stablehlo);
   make_room_for(&stablehlo);
   const CompileOptions *options = request->options;
   if (subgraph_compiled_graph(subgraph)) options = compile_options_for_compiled_graph(options);
+  options = compile_options_across(options, device_count);
+  if (device_count) hash_fingerprint(&program->fingerprint, compile_options_fingerprint(options));
+  Text for_tpu = {0};
+  Error *refusal = lower_for_checks(subgraph, generality, &for_tpu);
+  if (refusal) {
+ text_destroy(&stablehlo);
+ program_release(program);
+ return refusal;
+}
   program->is_bypassable = !generality && !is_steady && request->can_bypass && request->can_bypass(subgraph) &&
                            !build_is_on_disk(&stablehlo, options);
   program->executable =
-      executable_request(&stablehlo, options, program->is_bypassable ? PRIORITY_BACKGROUND : PRIORITY_AWAITED);
+      executable_request_twin(&stablehlo, &for_tpu, options, program->is_bypassable ? PRIORITY_BACKGROUND : PRIORITY_AWAITED);
   file(program, key_of(subgraph, request->options, program->formulas ? KEY_PHYSICAL : KEY_EXACT));
   if (guards_hold(program)) return NULL;
   evict(program);
@@ -155,8 +180,8 @@ Error *programs_find(const Subgraph *subgraph, const Request *request, Instance 
   Program *program = look_up(exact);
   if (!program) {
     subgraph_symbols(subgraph, &symbols);
-    if (request->reason != CUT_QUICK_START) program = look_up(key_of(subgraph, request->options, KEY_PHYSICAL));
-    bool is_steady = program && history_is_steady(subgraph, program, exact);
+    if (!request->is_fixed) program = look_up(key_of(subgraph, request->options, KEY_PHYSICAL));
+    bool is_steady = program && !program->collective_count && history_is_steady(subgraph, program, exact);
     if (!program || is_steady) TRY(create(subgraph, request, is_steady, &program));
   }
   *out = (Instance){program, program->formulas ? sizes.items : NULL};

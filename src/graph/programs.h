@@ -11,6 +11,7 @@ typedef struct {
   CutReason reason;
   // Tells whether the caller can do without the subgraph's program until it has compiled. NULL means no.
   bool (*can_bypass)(const Subgraph *subgraph);
+  bool is_fixed;  // its outputs must have no padding
 } Request;
 
 // Finds or lowers the subgraph's program, which may still be compiling. *out is valid until the next call.

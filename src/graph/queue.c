@@ -5,6 +5,8 @@
 #include <unistd.h>
 
 #include "base/clock.h"
+#include "base/pool.h"
+#include "graph/meeting.h"
 #include "graph/state.h"
 #include "graph/status.h"
 
@@ -25,6 +27,7 @@ typedef struct Launch {
   Value **inputs, **outputs;
   DeviceBuffer **arguments, **results;
   uint32_t *words;
+  Meeting *meeting;  // if it has collectives, until it has ended
   Completion *completion;
   struct Launch *next;
 } Launch;
@@ -84,8 +87,10 @@ void queue_add_failure(Failure *failure, int output_count, Value *const *outputs
   fail(failure, ++launch_count, output_count, outputs);
 }
 
-void queue_add(const Instance *instance, const Subgraph *subgraph, Value *const *outputs) {
+Error *queue_add(const Instance *instance, const Subgraph *subgraph, Value *const *outputs) {
   Program *program = instance->program;
+  Meeting *meeting = NULL;
+  if (program->collective_count) TRY(meeting_create(program, subgraph->block.numbers.items, &meeting));
   int input_count = subgraph->inputs.count, output_count = program->output_count;
   // One more argument for the scalars, and one more result for the status word.
   size_t pointers = 2 * (size_t)(input_count + output_count + 1);
@@ -93,6 +98,7 @@ void queue_add(const Instance *instance, const Subgraph *subgraph, Value *const 
       mem_alloc(sizeof *launch + pointers * sizeof(void *) + (size_t)program->word_count * sizeof(uint32_t));
   *launch =
       (Launch){++launch_count, program_retain(program), .input_count = input_count, .inputs = (Value **)(launch + 1)};
+  launch->meeting = meeting;
   launch->outputs = launch->inputs + input_count;
   launch->arguments = (DeviceBuffer **)(launch->outputs + output_count);
   launch->results = launch->arguments + input_count + 1;
@@ -105,6 +111,7 @@ void queue_add(const Instance *instance, const Subgraph *subgraph, Value *const 
   instance_pack_words(instance, subgraph->block.numbers.items, launch->words);
   graph.stats.launches++;
   push(&waiting, launch);
+  return NULL;
 }
 
 bool queue_is_compiling(void) {
@@ -137,13 +144,18 @@ static Error *execute(Launch *launch) {
                             &launch->completion);
 }
 
+static void launch_destroy(Launch *launch) {
+  if (launch->meeting) meeting_destroy(launch->meeting);
+  if (launch->completion) completion_destroy(launch->completion);
+  free(launch);
+}
+
 static void retire_finished(void) {
   while (in_flight.oldest && completion_is_ready(in_flight.oldest->completion)) {
     Launch *launch = pop(&in_flight);
     Error *error = completion_result(launch->completion);
     if (error) fail(failure_create(error), launch->number, 0, NULL);
-    completion_destroy(launch->completion);
-    free(launch);
+    launch_destroy(launch);
   }
 }
 
@@ -165,6 +177,20 @@ static Error *execute_once_there_is_room(Launch *launch) {
   }
 }
 
+// Takes the error, which has kept the launch from starting.
+static Error *attend(Launch *launch, Error *error) {
+  const Program *program = launch->program;
+  if (!error && executable_state(program->executable) == EXECUTABLE_FAILED)
+    error = error_copy(executable_error(program->executable));
+  if (!error) error = meeting_open(launch->meeting);
+  if (!error) error = execute_once_there_is_room(launch);
+  bool has_started = !error;
+  error = meeting_close(launch->meeting, error, launch->completion);
+  for (int i = 0; error && has_started && i < program->output_count + (program->check_count > 0); i++)
+    buffer_destroy(launch->results[i]);
+  return error;
+}
+
 static void run_launch(Launch *launch) {
   Program *program = launch->program;
   Failure *failure = NULL;
@@ -173,7 +199,12 @@ static void run_launch(Launch *launch) {
     if (!failure && launch->inputs[i]->failure) failure = failure_retain(launch->inputs[i]->failure);
   }
   Error *error = failure ? NULL : check_room_for(launch->added_bytes);
-  if (!failure && !error) error = execute_once_there_is_room(launch);
+  if (launch->meeting && failure)
+    error_destroy(attend(launch, error_copy(failure->error)));
+  else if (launch->meeting)
+    error = attend(launch, error);
+  else if (!failure && !error)
+    error = execute_once_there_is_room(launch);
   if (error) failure = failure_create(error);
 
   // Inputs go first, so that the gauges do not count a donated buffer twice.
@@ -189,7 +220,7 @@ static void run_launch(Launch *launch) {
   if (has_run)
     push(&in_flight, launch);
   else
-    free(launch);
+    launch_destroy(launch);
 }
 
 void marker_destroy(Marker *marker) {
@@ -221,10 +252,14 @@ static void run_marker(Launch *launch) {
   free(launch);
 }
 
-void queue_run(void) {
-  if (is_running || !waiting.oldest) return;
-  is_running = true;
+static void call_courier(void);
+
+static void run_ready(bool may_block) {
   while (waiting.oldest && !queue_is_compiling()) {
+    if (!may_block && waiting.oldest->meeting && meeting_blocks(waiting.oldest->meeting)) {
+      call_courier();
+      return;
+    }
     Launch *launch = pop(&waiting);
     (launch->marker ? run_marker : run_launch)(launch);
     retire_finished();
@@ -232,6 +267,29 @@ void queue_run(void) {
   }
   is_running = false;
   graph_signal();
+}
+
+static void run_as_courier(PoolTask *task, bool cancelled) {
+  (void)task, (void)cancelled;
+  graph_lock();
+  run_ready(true);
+  graph_leave();
+}
+
+// The queue counts as running meanwhile, so there is only ever one call.
+static void call_courier(void) {
+  static Pool *pool;
+  static PoolTask task = {run_as_courier};
+  if (!pool) pool = pool_create(2);
+  graph_leave();
+  pool_submit(pool, &task, true);
+  graph_lock();
+}
+
+void queue_run(void) {
+  if (is_running || !waiting.oldest) return;
+  is_running = true;
+  run_ready(false);
 }
 
 static bool is_short(void *unused) {
@@ -318,18 +376,28 @@ Error *queue_finish(void) {
 
 static bool is_launched(void *value) { return ((Value *)value)->buffer || ((Value *)value)->failure; }
 
+static Error *wait_until_ready(Completion *completion) {
+  if (completion_is_ready(completion)) return NULL;
+  Marker *marker = marker_allocate();
+  marker_await(marker, completion);
+  marker_count_down(marker);
+  return wait_and_destroy(marker);
+}
+
+Error *queue_wait_for_buffer(DeviceBuffer *buffer) {
+  Completion *completion;
+  TRY(buffer_completion(buffer, &completion));
+  Error *error = wait_until_ready(completion);
+  completion_destroy(completion);
+  return error;
+}
+
 Error *queue_wait_for(Value *value) {
   TRY(graph_wait(is_launched, value));
   if (value->failure) return report(value->failure);
   Completion *completion;
   TRY(buffer_completion(value->buffer, &completion));
-  Error *error = NULL;
-  if (!completion_is_ready(completion)) {
-    Marker *marker = marker_allocate();
-    marker_await(marker, completion);
-    marker_count_down(marker);
-    error = wait_and_destroy(marker);
-  }
+  Error *error = wait_until_ready(completion);
   if (!error && (error = completion_result(completion))) {
     // The launch's own completion carries the same error, which must not be raised a second time.
     error_destroy(queue_wait_for_device());

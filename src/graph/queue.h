@@ -1,6 +1,7 @@
 // queue.h: launches, in order, from the cut until the device has finished them.
 //
-// Whichever thread finds the oldest launch ready runs it: the one that cut it, or the one that compiled it. All of this
+// Whichever thread finds the oldest launch ready runs it: the one that cut it, or the one that compiled it. One that
+// must wait for other processes is left to a thread of its own, the courier. All of this
 // needs the graph's lock. Those that run launches or wait release it meanwhile.
 #pragma once
 
@@ -8,7 +9,7 @@
 
 // How many launches have ever been queued.
 int64_t queue_count(void);
-void queue_add(const Instance *instance, const Subgraph *subgraph, Value *const *outputs);
+MUST_USE Error *queue_add(const Instance *instance, const Subgraph *subgraph, Value *const *outputs);
 // For a cut that has no program. Takes the failure.
 void queue_add_failure(Failure *failure, int output_count, Value *const *outputs);
 bool queue_is_compiling(void);
@@ -22,6 +23,8 @@ MUST_USE Error *queue_wait_until_empty(void);
 // Launches that wait for a compile keep their inputs alive, so this waits once much has been uploaded behind them.
 MUST_USE Error *queue_admit_upload(int64_t bytes);
 MUST_USE Error *queue_wait_for_device(void);
+// Waits until the buffer has been computed, or has failed to be.
+MUST_USE Error *queue_wait_for_buffer(DeviceBuffer *buffer);
 // Waits until the value has been computed, and raises its failure if it has one.
 MUST_USE Error *queue_wait_for(Value *value);
 // Waits for the device, and raises a failure or a failed check that has not been raised.

@@ -26,6 +26,10 @@ static void shape_unwritten(const Tensor *tensor) {
 
 static void annotate_recorded(const Scope *scope, Node *node) {
   node->site = scope->site;
+  if (node->plan->device_count) {
+ recorder_keep(scope->recorder, node->results[0]);
+ return;
+}
   int count = node->plan->number_count;
   for (int i = 0; recorder_takes_literals(scope->recorder) && i < count; i++) node->numbers[i].role = NUMBER_LITERAL;
   if (node->plan->op->flags & RANDOM) node->numbers[count - 1].role = NUMBER_KEY;
@@ -59,14 +63,18 @@ static Error *record(const Scope *scope, const Call *call, Plan **plan, Node **n
   return NULL;
 }
 
+Error *record_value(const Scope *scope, const Call *call, Value **out) {
+  Plan *plan;
+  Node *node;
+  TRY(record(scope, call, &plan, &node));
+  *out = node->results[0];
+  return NULL;
+}
+
 // Records one of the ops that only move data, whose arguments are the tensors.
 static Error *record_move(const Scope *scope, const OpDef *op, int count, const Tensor *tensors, Value **out) {
   static const Arg args[] = {{ARG_TENSOR, .index = 0}, {ARG_TENSOR, .index = 1}};
-  Plan *plan;
-  Node *node;
-  TRY(record(scope, &(Call){op, args, count, tensors, count, .default_dtype = DTYPE_F32}, &plan, &node));
-  *out = node->results[0];
-  return NULL;
+  return record_value(scope, &(Call){op, args, count, tensors, count, .default_dtype = DTYPE_F32}, out);
 }
 
 Error *record_read(const Scope *scope, const Tensor *tensor, Value **out) {
@@ -76,7 +84,7 @@ Error *record_read(const Scope *scope, const Tensor *tensor, Value **out) {
   return NULL;
 }
 
-static Error *check_writable(const Scope *scope, const Tensor *tensor) {
+Error *record_check_writable(const Scope *scope, const Tensor *tensor) {
   if (tensor->storage->recorder == recorder_id(scope->recorder)) return tensor_check_bounds(tensor);
   if (!scope->recorder) return check_visible(scope, &(Value){.recorder = tensor->storage->recorder});
   return error_create(ERR_RUNTIME,
@@ -91,7 +99,7 @@ static Geometry *geometry_for(const Tensor *tensor) {
 }
 
 static Error *assign(const Scope *scope, const Tensor *to, const Tensor *from) {
-  TRY(check_writable(scope, to));
+  TRY(record_check_writable(scope, to));
   if (view_numel(&to->view) == 0) return NULL;
   Value *value;
   if (!tensor_covers_storage(to)) {

@@ -5,6 +5,9 @@
 
 // Sets *out to a value that holds exactly what the tensor shows. The caller releases it.
 MUST_USE Error *record_read(const Scope *scope, const Tensor *tensor, Value **out);
+// Records an op that has one result and no side effect. The caller releases *out.
+MUST_USE Error *record_value(const Scope *scope, const Call *call, Value **out);
+MUST_USE Error *record_check_writable(const Scope *scope, const Tensor *tensor);
 // Sets the tensor to a value of its sizes and dtype.
 MUST_USE Error *record_write(const Scope *scope, const Tensor *tensor, Value *value);
 // Gives the tensor's storage the geometry that an op would find it in.

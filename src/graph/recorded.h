@@ -21,6 +21,5 @@ struct Recording {
   bool pads;  // some dimension is expected to vary
 };
 
-void values_release(ValueVector *values);
 // Appends the recording's captures, retained.
 MUST_USE Error *recording_add_captures(const Scope *scope, const Recording *recording, ValueVector *values);

@@ -4,6 +4,7 @@
 
 #include "graph/births.h"
 #include "graph/cut.h"
+#include "graph/group.h"
 #include "graph/history.h"
 #include "graph/policy.h"
 #include "graph/queue.h"
@@ -14,11 +15,6 @@
 
 // Beyond this, the arguments' way through the host would soon cost more than a compile for their own sizes.
 enum { MOST_BYTES_TO_PAD = 64 << 20 };
-
-void values_release(ValueVector *values) {
-  for (int i = 0; i < values->count; i++) value_release(values->items[i]);
-  VECTOR_FREE(*values);
-}
 
 void recording_destroy(Recording *recording) {
   if (graph_is_forked()) return;
@@ -43,7 +39,7 @@ Error *recording_key(const Scope *scope, int count, const Tensor *tensors, Finge
   static int64_t mark;
   TRY(graph_enter());
   mark++;
-  hash_int(key, scope->precision | scope->is_deterministic << 8);
+  hash_int(key, scope->precision | scope->is_deterministic << 8 | groups_epoch() << 16);
   Error *error = NULL;
   for (int i = 0; i < count && !(error = record_settle(scope, &tensors[i])); i++) {
     Storage *storage = tensors[i].storage;
@@ -57,9 +53,11 @@ Error *recording_key(const Scope *scope, int count, const Tensor *tensors, Finge
   return error;
 }
 
+int recording_device_count(const Recording *recording) { return block_device_count(&recording->block); }
+
 void recording_expect_varying(Recording *recording, int parameter, DimSet dims) {
   recording->parameters.items[parameter].varying |= dims;
-  recording->pads |= dims && recording->block.plans.count;
+  recording->pads |= dims && recording->block.plans.count && !recording_device_count(recording);
 }
 
 static DimSet lacking_padding(const Parameter *parameter, const Tensor *argument) {
@@ -125,6 +123,7 @@ static Error *add_node(const Scope *scope, const Recording *recording, const Ten
   for (int i = 0; i < block->operands.count; i++) VECTOR_PUSH(inputs, values->items[-1 - block->operands.items[i]]);
   Node *node = node_create(block->plans.items[0], inputs.items, numbers, recorder_id(scope->recorder));
   node->site = scope->site;
+  if (scope->recorder && node->plan->device_count) recorder_keep(scope->recorder, node->results[0]);
   for (int i = 0; i < block->result_count; i++) VECTOR_PUSH(*values, node->results[i]);
   return NULL;
 }

@@ -11,6 +11,8 @@ void recording_destroy(Recording *recording);
 // All of a placeholder, or of a result. Valid while the recording is.
 const View *recording_parameter(const Recording *recording, int index);
 const View *recording_result(const Recording *recording, int index);
+// That its collectives span; 0 if it has none.
+int recording_device_count(const Recording *recording);
 
 // Adds to the key all that a recording for mirrors of these tensors depends on: their views, how their storages are
 // laid out and shared, and the scope.

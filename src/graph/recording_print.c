@@ -1,6 +1,7 @@
 // recording_print.c: a recording as a module that stands by itself.
 #include "graph/program.h"
 #include "graph/recorded.h"
+#include "graph/shards.h"
 #include "graph/state.h"
 
 static Geometry *geometry_for(const Value *value) {
@@ -65,7 +66,7 @@ static Error *print(const Recording *recording, PrintForm form, Text *stablehlo)
     add_input(recording, i, form == PRINT_FOR_TPU || form == PRINT_LOCATED, &subgraph);
   Program *program;
   bool is_wasteful;
-  Error *error = program_lower(&subgraph, NULL, target_for(form), &program, stablehlo, &is_wasteful);
+  Error *error = program_lower(&subgraph, form == PRINT_PORTABLE ? NULL : shards_generalize(&subgraph), target_for(form), &program, stablehlo, &is_wasteful);
   block_release(&subgraph.block);
   values_release(&subgraph.inputs);
   VECTOR_FREE(subgraph.donated);

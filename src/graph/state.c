@@ -1,6 +1,7 @@
 #include "graph/state.h"
 
 #include <stdatomic.h>
+#include <string.h>
 
 #include "base/clock.h"
 #include "cache/executable.h"
@@ -43,6 +44,7 @@ Error *graph_start(const char *plugin_path, Target target, int64_t memory_limit,
   graph_lock();
   if (!graph_is_started()) {
     graph.target = target;
+    graph.target.calls_host = strcmp(runtime_info()->platform, "tpu") != 0;
     graph.memory_limit = runtime_info()->memory_limit;
     if (memory_limit) graph.memory_limit = MIN(graph.memory_limit, memory_limit);
     wait_hook = hook;
@@ -93,6 +95,8 @@ bool graph_try_enter(void) { return !graph_is_forked() && pthread_mutex_trylock(
 
 void graph_leave(void) { pthread_mutex_unlock(&mutex); }
 
+void graph_sleep(pthread_cond_t *condition, double seconds) { clock_wait(condition, &mutex, seconds); }
+
 void graph_signal(void) {
   if (!atomic_load(&waiter_count)) return;
   pthread_mutex_lock(&signal_mutex);
@@ -114,7 +118,9 @@ Error *graph_wait(bool (*is_done)(void *context), void *context) {
   WaitHook hook = wait_hook;
   double start = clock_seconds(), last_hook = start;
   bool goes_on = true;
+  Error *stuck = NULL;
   for (unsigned seen; goes_on && (seen = atomic_load(&signal_count), !is_done(context));) {
+    if ((stuck = error_copy(graph.stuck))) break;
     bool is_compiling = queue_is_compiling() || is_done == nothing_compiles || is_done == has_compiled;
     graph_leave();
     sleep_unless_signalled(seen);
@@ -131,7 +137,9 @@ Error *graph_wait(bool (*is_done)(void *context), void *context) {
     goes_on &= hook(-1, false);
     graph_lock();
   }
-  return goes_on ? NULL : error_create(ERR_INTERRUPTED, "a wait for the tpu device was interrupted");
+  if (goes_on) return stuck;
+  error_destroy(stuck);
+  return error_create(ERR_INTERRUPTED, "a wait for the tpu device was interrupted");
 }
 
 static void gauge_move(Gauge *gauge, int64_t added, int64_t removed) {

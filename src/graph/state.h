@@ -1,6 +1,8 @@
 // state.h: the layer's lock, its waits, and what all its files share.
 #pragma once
 
+#include <pthread.h>
+
 #include "cache/executable.h"
 #include "graph/graph.h"
 
@@ -12,6 +14,7 @@ typedef struct {
   int64_t epoch;
   int transfers;   // threads that are using a buffer without the lock
   bool is_closed;  // the client is gone
+  const Error *stuck;  // why the device is running a program that may never end, or NULL
 } GraphState;
 extern GraphState graph;
 
@@ -27,6 +30,8 @@ void graph_end_transfer(void);
 
 // Runs ready launches until is_done, releasing the lock meanwhile.
 MUST_USE Error *graph_wait(bool (*is_done)(void *context), void *context);
+// For a thread that must not call the hook: releases the lock until the condition is signalled, or for that long.
+void graph_sleep(pthread_cond_t *condition, double seconds);
 // Raises the compile's error.
 MUST_USE Error *graph_wait_for_compile(Executable *executable);
 // For when the hook's interpreter is going away.

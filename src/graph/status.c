@@ -1,5 +1,6 @@
 #include "graph/status.h"
 
+#include "graph/queue.h"
 #include "graph/state.h"
 
 // Beyond this the oldest word is read at once. Its launch ended long ago, so that adds no wait.
@@ -45,7 +46,11 @@ void status_add(DeviceBuffer *word, Program *program) {
 }
 
 Error *status_drain(void) {
-  for (int count = unread; count > 0 && oldest; count--) read_oldest();
+  for (int count = unread; count > 0 && oldest; count--) {
+ // A download could not be interrupted, were its launch behind a collective that never ends.
+ TRY(queue_wait_for_buffer(oldest->word));
+ if (oldest) read_oldest();
+}
   Error *error = first_error;
   first_error = NULL;
   return error;

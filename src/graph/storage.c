@@ -72,7 +72,7 @@ void storage_suggest_shape(Storage *storage, const View *view) {
 void storage_set(Storage *storage, Value *value, Geometry *geometry) {
   if (storage->is_counted) gauges_remove(storage->bytes);
   storage->is_counted = false;
-  if (storage->value && value && storage->value != value) storage->value->is_overwritten = true;
+  if (storage->value && value && storage->value != value) storage->value->overwritten_at = nodes_next_sequence();
   value_release(storage->value);
   geometry_release(storage->geometry);
   storage->value = value;

@@ -5,6 +5,11 @@
 
 static int64_t last_mark;
 
+void values_release(ValueVector *values) {
+  for (int i = 0; i < values->count; i++) value_release(values->items[i]);
+  VECTOR_FREE(*values);
+}
+
 static int by_sequence(const void *x, const void *y) {
   int64_t first = (*(Node *const *)x)->sequence, second = (*(Node *const *)y)->sequence;
   return (first > second) - (first < second);
@@ -66,12 +71,12 @@ void subgraph_add_output(Subgraph *subgraph, Value *value) {
   VECTOR_PUSH(subgraph->block.outputs, operand);
 }
 
-void subgraph_seal(Subgraph *subgraph, bool donates) {
+void subgraph_seal(Subgraph *subgraph, int64_t donates_after) {
   Fingerprint hash = {0};
   block_hash_structure(&subgraph->block, &hash);
   for (int i = 0; i < subgraph->inputs.count; i++) {
     const Value *input = subgraph->inputs.items[i];
-    bool donated = donates && input->is_overwritten && input->references == input->uses;
+    bool donated = input->overwritten_at > donates_after && input->references == input->uses;
     VECTOR_PUSH(subgraph->donated, donated);
     hash_int(&hash, input->form ? input->form->dtype | input->form->rank << 8 | donated << 16 : DTYPE_NONE);
   }

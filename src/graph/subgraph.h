@@ -7,6 +7,9 @@
 typedef VECTOR(Node *) NodeVector;
 typedef VECTOR(Value *) ValueVector;
 
+// Also frees the vector.
+void values_release(ValueVector *values);
+
 // It owns none of what it points to.
 typedef struct {
   Block block;
@@ -25,8 +28,9 @@ void subgraph_fill(Subgraph *subgraph, int input_count, Value *const *inputs, co
 // A value that it does not know yet becomes an input.
 int subgraph_operand_for(Subgraph *subgraph, Value *value);
 void subgraph_add_output(Subgraph *subgraph, Value *value);
-// Once the outputs are known: chooses donations, if allowed, and computes the structure.
-void subgraph_seal(Subgraph *subgraph, bool donates);
+// Once the outputs are known: computes the structure, and donates each input that nothing else refers to and that was
+// overwritten after the node with the given sequence number had been made.
+void subgraph_seal(Subgraph *subgraph, int64_t donates_after);
 void subgraph_destroy(Subgraph *subgraph);
 
 // The integers on which a program's symbols stand: each padded factor of each input, and then each plan's slots.

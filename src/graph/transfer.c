@@ -152,7 +152,7 @@ static Error *download(const Scope *scope, const Tensor *from, void *data, CutRe
     value_retain(value);
   else
     TRY(record_read(&outside, from, &value));
-  policy_cut_for(&outside, value, reason);
+  value = policy_cut_for(&outside, value, reason);
   if (events_are_verbose()) events_add((Event){EVENT_READ, cut_reason_name(reason), bytes});
   Error *error = queue_wait_for(value);
   if (!error) error = status_drain();

@@ -6,7 +6,7 @@
 #include "graph/state.h"
 
 static Node *oldest, *newest;
-static int64_t next_sequence;
+static int64_t next_sequence = 1;
 static Value *last_with_buffer;
 
 Failure *failure_create(Error *error) { return mem_copy(&(Failure){1, false, error}, sizeof(Failure)); }
@@ -122,12 +122,15 @@ Node *node_create(Plan *plan, Value *const *inputs, const Number *numbers, int64
     node->live_results++;
   }
   if (recorder) return node;
+  node->live_results += plan->device_count > 0;
   node->older = newest;
   *(newest ? &newest->newer : &oldest) = node;
   newest = node;
   graph.stats.pending_ops++;
   return node;
 }
+
+void node_make_optional(Node *node) { node->live_results -= node->plan->device_count > 0; }
 
 void node_retire(Node *node) {
   for (int i = 0; i < node->plan->result_count; i++)

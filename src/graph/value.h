@@ -3,7 +3,8 @@
 //   pending (node) --cut--> queued (form) --launch--> computed (form, buffer)
 //                                          \--------> failed (failure)
 //
-// Storages and nodes refer to values; a value keeps its node alive. A node that nothing needs vanishes without running.
+// Storages and nodes refer to values; a value keeps its node alive. A node that nothing needs vanishes without running,
+// unless it has collectives.
 #pragma once
 
 #include "graph/form.h"
@@ -31,7 +32,8 @@ typedef struct Value {
   struct Value *earlier, *later;  // among those with a buffer
   Failure *failure;
   int64_t recorder;     // the private recorder that it belongs to, or 0
-  bool is_overwritten;  // a storage gave it up for a newer value, which makes it worth donating
+  // When a storage gave it up for a newer value, which makes it worth donating: the next node's sequence then, or 0.
+  int64_t overwritten_at;
   uint8_t birthplace;   // see births.h
 
   // Scratch for the cut in progress, valid while mark is that cut's.
@@ -78,6 +80,8 @@ void values_drop_all_buffers(void);
 
 // Retains the plan and the inputs. The caller owns one reference to each result that is a tensor, and there is one.
 Node *node_create(Plan *plan, Value *const *inputs, const Number *numbers, int64_t recorder);
+// Lets a public node with collectives vanish after all, when its results die. One of them must be alive.
+void node_make_optional(Node *node);
 // For a node that has been cut: detaches its results and frees it.
 void node_retire(Node *node);
 // The public nodes, oldest first.

@@ -21,6 +21,7 @@ void builder_destroy(Builder *b) {
   VECTOR_FREE(b->parameters);
   VECTOR_FREE(b->bindings);
   VECTOR_FREE(b->checks);
+  VECTOR_FREE(b->collectives);
   map_destroy(&b->interned, NULL);
   arena_destroy(&b->arena);
   free(b);
@@ -284,5 +285,5 @@ Val builder_parameter(Builder *b, DType dtype, Shape shape, bool donated) {
 
 BuilderSummary builder_summary(const Builder *b) {
   return (BuilderSummary){b->bindings.items, b->bindings.count, b->word_count,
-                          b->checks.items,   b->checks.count,   b->wasted_bytes};
+                          b->checks.items,   b->checks.count, b->collectives.items, b->collectives.count, b->device_count, b->wasted_bytes};
 }

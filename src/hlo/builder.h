@@ -34,6 +34,7 @@ typedef struct {
   bool checks_indices;      // whether v_check reports anything
   bool emulates_precision;  // whether products must round their operands as a TPU would
   bool prints_sites;        // whether instructions carry their sites, which no lowering can tell
+  bool calls_host;          // whether collectives are calls into this process
 } Target;
 
 Builder *builder_create(Target target);
@@ -138,6 +139,9 @@ typedef struct {
   int binding_count, word_count;
   const Check *checks;
   int check_count;
+  const struct Collective *collectives;
+  int collective_count;
+  int device_count;  // that its collectives span, or 0
   // The most by which one value's padding exceeds three times its data.
   int64_t wasted_bytes;
 } BuilderSummary;

@@ -5,6 +5,7 @@
 #include "base/map.h"
 #include "base/memory.h"
 #include "hlo/builder.h"
+#include "hlo/collective.h"
 
 typedef enum {
   SIZE_CONSTANT,
@@ -96,6 +97,9 @@ struct Builder {
   VECTOR(Check) checks;
   Val status;
   Region *status_region;
+  VECTOR(Collective) collectives;
+  Val last_call;  // into the host, for its side effect
+  int device_count;
   int64_t wasted_bytes;
 };
 

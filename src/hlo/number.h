@@ -5,11 +5,11 @@
 
 #include "base/dtype.h"
 
-// What a private recorder has learnt of a number. Any other is variable.
 typedef enum {
   NUMBER_VARIABLE,  // each launch supplies it
   NUMBER_LITERAL,   // a constant of the program
   NUMBER_KEY,       // variable, and drawn anew for each call of the recording
+  NUMBER_GROUP,     // variable: the id of a collective's process group
 } NumberRole;
 
 typedef struct {

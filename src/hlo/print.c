@@ -87,9 +87,9 @@ static void push_unprinted(InstrStack *stack, Vals vals) {
 }
 
 // A region's captures are printed before its instruction, so this walk meets only the block's own instructions.
-static void print_block(Printer *p, Vals results, const char *terminator) {
+static void print_needed(Printer *p, Vals needed) {
   InstrStack stack = {0};
-  push_unprinted(&stack, results);
+  push_unprinted(&stack, needed);
   while (stack.count) {
     int depth = stack.count;
     Instr *instr = stack.items[depth - 1];
@@ -103,7 +103,10 @@ static void print_block(Printer *p, Vals results, const char *terminator) {
     stack.count--;
   }
   VECTOR_FREE(stack);
+}
 
+static void print_block(Printer *p, Vals results, const char *terminator) {
+  print_needed(p, results);
   text_format(p->out, "  \"%s\"", terminator);
   print_list(p, results, print_use);
   text_append(p->out, " : ");
@@ -137,6 +140,7 @@ void builder_print(Builder *b, const char *name, Vals results, Text *out) {
   text_append(out, " -> ");
   print_list(&p, results, print_type);
   text_append(out, " {\n");
+  if (b->last_call) print_needed(&p, VALS(b->last_call));
   print_block(&p, results, "func.return");
   text_append(out, "}\n}\n");
 }

@@ -243,6 +243,11 @@ Number arg_pinned_item(Args *args, int index, int item) {
   return pin(args, list->kind == ARG_LIST && item < list->count ? &list->items[item] : list);
 }
 
+int arg_source(const Args *args, int index) {
+  int number = args_at(args, index)->index;
+  return args->is_planning ? number : args->with.sources[number];
+}
+
 double arg_example(const Args *args, int index) {
   const Argument *argument = args_at(args, index);
   return argument->kind == ARG_NUMBER ? args->with.numbers[argument->index].real : NAN;

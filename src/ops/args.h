@@ -48,6 +48,8 @@ bool arg_within(Args *args, int index, double low, double high);
 Number arg_pinned(Args *args, int index);
 // An item of a float[] argument, likewise.
 Number arg_pinned_item(Args *args, int index, int item);
+// Its place among the launch's numbers, for one that the host reads. It must not be a literal.
+int arg_source(const Args *args, int index);
 // For error messages alone.
 double arg_example(const Args *args, int index);
 

@@ -53,6 +53,12 @@ int block_op_count(const Block *block) {
   return count;
 }
 
+int block_device_count(const Block *block) {
+  int count = 0;
+  for (int i = 0; i < block->plans.count; i++) count = MAX(count, block->plans.items[i]->device_count);
+  return count;
+}
+
 int block_slot_count(const Block *block) {
   int count = 0;
   for (int i = 0; i < block->plans.count; i++) count += block->plans.items[i]->slot_count;

@@ -23,6 +23,8 @@ void block_release(Block *block);
 // Covers all but the sizes, and the numbers that are not literals.
 void block_hash_structure(const Block *block, Fingerprint *hash);
 int block_op_count(const Block *block);
+// That its collectives span; 0 if it has none.
+int block_device_count(const Block *block);
 int block_slot_count(const Block *block);
 // How many of its numbers are not literals.
 int block_variable_count(const Block *block);

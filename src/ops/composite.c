@@ -21,7 +21,10 @@ static void gather_slots(Plan *plan) {
     for (int p = 0; p < block->plans.count; p++) {
       const Plan *inner = block->plans.items[p];
       // An index that the user wrote into a graph is no loop's counter.
-      for (int s = 0; s < inner->slot_count; s++) *next++ = (Slot){inner->slots[s].value, inner->slots[s].is_offset};
+      for (int s = 0; s < inner->slot_count; s++) {
+ *next = inner->slots[s];
+ next++->is_index = false;
+}
       hash_fingerprint(&plan->dimensions, inner->dimensions);
     }
   }
@@ -43,6 +46,7 @@ Plan *composite_plan_create(const Composite *composite, int result_count, Geomet
   for (Block *block = own->blocks; block < own->blocks + composite_block_count(own->kind); block++) {
     *block = block_retain_copy(block);
     plan->op_count += block_op_count(block);
+    plan->device_count = MAX(plan->device_count, block_device_count(block));
     plan->input_count += block->input_count - parameter_count(own);
     plan->slot_count += block_slot_count(block);
     plan->number_count += block_variable_count(block);

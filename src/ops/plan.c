@@ -202,6 +202,7 @@ Error *plan_create(const Call *call, const Backing *backings, Target target, Pla
   } else {
     describe_results(&args, results);
     plan->uses_precision = builder_used_precision(b);
+    plan->device_count = builder_summary(b).device_count;
     describe_key(plan);
   }
   finish_run(&args);

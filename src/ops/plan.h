@@ -38,6 +38,7 @@ typedef struct Plan {
   struct Composite *composite;  // see composite.h
   const char *name;             // without overloads
   int op_count;                 // more than 1 if it is composite
+  int device_count;             // that its collectives span; 0 if it has none
   Fingerprint structure, dimensions;
 
   int input_count;

@@ -56,10 +56,8 @@ static Error *identify_compiler(Client *client, const char *plugin_path) {
   Fingerprint *identity = &client->compiler_identity;
   identity_hash_plugin(identity, plugin_path);
   if (strcmp(client->info.platform, "tpu") == 0) {
-    PJRT_Client_Devices_Args slice = {.client = client->handle};
-    TRY(PLUGIN_CALL(client->api, Client_Devices, &slice));
     const OfflineTarget *chip = offline_target_for_kind(client->info.device_kind);
-    identity_hash_tpu(identity, chip ? chip->name : client->info.device_kind, (int64_t)slice.num_devices);
+    identity_hash_tpu(identity, chip ? chip->name : client->info.device_kind, client->info.device_count);
     return NULL;
   }
   PJRT_Client_PlatformVersion_Args version = {.client = client->handle};
@@ -67,6 +65,28 @@ static Error *identify_compiler(Client *client, const char *plugin_path) {
   hash_bytes(identity, version.platform_version, version.platform_version_size);
   hash_string(identity, client->info.device_kind);
   if (strcmp(client->info.platform, "cpu") == 0) identity_hash_processor(identity);
+  return NULL;
+}
+
+static Error *describe_device(const PJRT_Api *api, PJRT_Device *device, PJRT_DeviceDescription **out, int *id) {
+  PJRT_Device_GetDescription_Args description = {.device = device};
+  TRY(PLUGIN_CALL(api, Device_GetDescription, &description));
+  PJRT_DeviceDescription_Id_Args own = {.device_description = *out = description.device_description};
+  TRY(PLUGIN_CALL(api, DeviceDescription_Id, &own));
+  *id = own.id;
+  return NULL;
+}
+
+static Error *survey_slice(Client *client) {
+  PJRT_Client_Devices_Args slice = {.client = client->handle};
+  TRY(PLUGIN_CALL(client->api, Client_Devices, &slice));
+  client->info.device_count = (int)slice.num_devices;
+  int *ids = mem_alloc(slice.num_devices * sizeof *ids);
+  client->destination.slice = ids;
+  for (int i = 0; i < client->info.device_count; i++) {
+    TRY(describe_device(client->api, slice.devices[i], &(PJRT_DeviceDescription *){0}, &ids[i]));
+    if (ids[i] == client->destination.device_id) client->info.device_place = i;
+  }
   return NULL;
 }
 
@@ -80,17 +100,16 @@ static Error *adopt_device(Client *client, const char *plugin_path) {
 
   PJRT_Client_PlatformName_Args name = {.client = client->handle};
   TRY(PLUGIN_CALL(api, Client_PlatformName, &name));
-  PJRT_Device_GetDescription_Args description = {.device = client->device};
-  TRY(PLUGIN_CALL(api, Device_GetDescription, &description));
-  PJRT_DeviceDescription_Kind_Args kind = {.device_description = description.device_description};
+  int id;
+  TRY(describe_device(api, client->device, &client->description, &id));
+  PJRT_DeviceDescription_Kind_Args kind = {.device_description = client->description};
   TRY(PLUGIN_CALL(api, DeviceDescription_Kind, &kind));
-  PJRT_DeviceDescription_Id_Args id = {.device_description = description.device_description};
-  TRY(PLUGIN_CALL(api, DeviceDescription_Id, &id));
 
   const char *platform = copy_sized(name.platform_name, name.platform_name_size);
   const char *xla_flags = getenv("XLA_FLAGS");
-  client->info = (RuntimeInfo){platform, copy_sized(kind.device_kind, kind.device_kind_size), memory_limit(client)};
-  client->destination = (CompileDestination){platform, id.id, mem_copy_string(xla_flags ? xla_flags : "")};
+  client->info = (RuntimeInfo){platform, copy_sized(kind.device_kind, kind.device_kind_size), memory_limit(client), 1};
+  client->destination = (CompileDestination){platform, id, mem_copy_string(xla_flags ? xla_flags : "")};
+  if (strcmp(platform, "tpu") == 0) TRY(survey_slice(client));
   return identify_compiler(client, plugin_path);
 }
 
@@ -134,6 +153,21 @@ bool runtime_memory(DeviceMemory *out) {
   out->peak_bytes = (stats.peak_bytes_in_use_is_set ? stats.peak_bytes_in_use : 0) +
                     (stats.peak_bytes_reserved_is_set ? stats.peak_bytes_reserved : 0);
   return true;
+}
+
+int runtime_device_attribute(const char *name, int most, int64_t *values) {
+  PJRT_DeviceDescription_Attributes_Args all = {.device_description = pjrt_client.description};
+  error_destroy(CLIENT_CALL(DeviceDescription_Attributes, &all));
+  for (size_t i = 0; i < all.num_attributes; i++) {
+    const PJRT_NamedValue *attribute = &all.attributes[i];
+    bool is_list = attribute->type == PJRT_NamedValue_kInt64List;
+    if (attribute->name_size != strlen(name) || memcmp(attribute->name, name, attribute->name_size) != 0) continue;
+    if (!is_list && attribute->type != PJRT_NamedValue_kInt64) continue;
+    int count = MIN(most, is_list ? (int)attribute->value_size : 1);
+    memcpy(values, is_list ? attribute->int64_array_value : &attribute->int64_value, (size_t)count * sizeof *values);
+    return count;
+  }
+  return 0;
 }
 
 void runtime_stop(void) {

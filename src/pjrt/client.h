@@ -9,6 +9,7 @@ typedef struct {
   const PJRT_Api *api;
   PJRT_Client *handle;
   PJRT_Device *device;
+  PJRT_DeviceDescription *description;
   RuntimeInfo info;
   CompileDestination destination;
   Fingerprint compiler_identity;

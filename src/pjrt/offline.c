@@ -3,7 +3,7 @@
 #include "pjrt/identity.h"
 
 static CompileDestination destination_of(const OfflineJob *job) {
-  return (CompileDestination){"tpu", 0, job->launch->xla_flags};
+  return (CompileDestination){"tpu", 0, job->launch->xla_flags, offline_device_ids()};
 }
 
 static Message request_for(const OfflineJob *job) {

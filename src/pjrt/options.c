@@ -14,7 +14,7 @@ typedef struct {
 
 struct CompileOptions {
   Fingerprint fingerprint;
-  int count;
+  int device_count, count;
   Option sorted[];
 };
 
@@ -77,6 +77,12 @@ static const char *in_xla_spelling(const char *value) {
 
 // Takes the candidate, whose strings are still borrowed.
 static const CompileOptions *intern(CompileOptions *candidate) {
+  candidate->fingerprint = (Fingerprint){0};
+  for (int i = 0; i < candidate->count; i++) {
+    hash_string(&candidate->fingerprint, candidate->sorted[i].key);
+    hash_string(&candidate->fingerprint, candidate->sorted[i].value);
+  }
+  hash_int(&candidate->fingerprint, candidate->device_count);
   pthread_mutex_lock(&interned_mutex);
   CompileOptions *options = map_get(&interned, candidate->fingerprint);
   if (options) {
@@ -103,14 +109,19 @@ Error *compile_options_with(const CompileOptions *base, const char *key, const c
   options->sorted[options->count++] = (Option){key, in_xla_spelling(value)};
   for (int i = 0; i < count_of(base); i++)
     if (strcmp(base->sorted[i].key, key) > 0) options->sorted[options->count++] = base->sorted[i];
-
-  for (int i = 0; i < options->count; i++) {
-    hash_string(&options->fingerprint, options->sorted[i].key);
-    hash_string(&options->fingerprint, options->sorted[i].value);
-  }
+  options->device_count = compile_options_device_count(base);
   *out = intern(options);
   return NULL;
 }
+
+const CompileOptions *compile_options_across(const CompileOptions *options, int device_count) {
+  if (device_count == compile_options_device_count(options)) return options;
+  CompileOptions *copy = options ? mem_copy(options, sizeof *copy + (size_t)options->count * sizeof(Option)) : mem_zeroed(sizeof *copy);
+  copy->device_count = device_count;
+  return intern(copy);
+}
+
+int compile_options_device_count(const CompileOptions *options) { return options ? options->device_count : 0; }
 
 Fingerprint compile_options_fingerprint(const CompileOptions *options) {
   return options ? options->fingerprint : (Fingerprint){0};
@@ -157,23 +168,28 @@ static void encode_option(Option option, Text *build, Text *compile) {
   proto_message(compile, COMPILE_OVERRIDES, &entry);
 }
 
-static void encode_one_device(int device_id, Text *build) {
-  Text devices = {0}, computation = {0};
-  proto_int(&computation, COMPUTATION_DEVICE_IDS, device_id);
+// Each device is a partition, as Mosaic needs, rather than a replica.
+static void encode_devices(int count, const int *ids, Text *build) {
+  Text devices = {0};
   proto_int(&devices, DEVICES_REPLICAS, 1);
-  proto_int(&devices, DEVICES_COMPUTATIONS, 1);
-  proto_message(&devices, DEVICES_OF_COMPUTATION, &computation);
+  proto_int(&devices, DEVICES_COMPUTATIONS, count);
+  for (int i = 0; i < count; i++) {
+ Text computation = {0};
+ proto_int(&computation, COMPUTATION_DEVICE_IDS, ids[i]);
+ proto_message(&devices, DEVICES_OF_COMPUTATION, &computation);
+}
   proto_int(build, BUILD_REPLICAS, 1);
-  proto_int(build, BUILD_PARTITIONS, 1);
+  proto_int(build, BUILD_PARTITIONS, count);
   proto_message(build, BUILD_DEVICES, &devices);
 }
 
 void compile_options_encode(const CompileOptions *options, const CompileDestination *destination, size_t program_bytes,
                             Text *proto) {
   Text build = {0};
-  encode_one_device(destination->device_id, &build);
-  if (strcmp(destination->platform, "tpu") == 0) {
-    // Mosaic's remote copies need the first, and ragged_dot the second.
+  int spanned = destination->slice ? compile_options_device_count(options) : 0;
+  encode_devices(MAX(spanned, 1), spanned ? destination->slice : &destination->device_id, &build);
+  if (spanned || strcmp(destination->platform, "tpu") == 0) {
+    // Collectives and Mosaic's remote copies need the first, and ragged_dot the second.
     proto_int(&build, BUILD_USE_SPMD, true);
     proto_int(&build, BUILD_USE_SHARDY, true);
   }

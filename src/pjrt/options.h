@@ -14,13 +14,18 @@ MUST_USE Error *compile_options_with(const CompileOptions *base, const char *key
 // A graph that the user had compiled is worth more of the compiler's time than eager ops are.
 const CompileOptions *compile_options_for_compiled_graph(const CompileOptions *options);
 
+// For a program whose collectives span that many devices; 0 is one that has none.
+const CompileOptions *compile_options_across(const CompileOptions *options, int device_count);
+int compile_options_device_count(const CompileOptions *options);
+
 Fingerprint compile_options_fingerprint(const CompileOptions *options);
 
 // The compiler and the device that options are encoded for.
 typedef struct {
   const char *platform;   // as in RuntimeInfo
-  int device_id;          // the one device that runs the program
+  int device_id;          // the one device that runs a program without collectives
   const char *xla_flags;  // the compiler's XLA_FLAGS: a default of ours gives way to a flag of the same name
+  const int *slice;       // the ids of all devices, or NULL where collectives are calls into the host
 } CompileDestination;
 
 // Appends a serialized CompileOptionsProto: the user's options over our defaults for the platform.

@@ -25,8 +25,12 @@ typedef struct {
   const char *platform;     // "cpu", "tpu", ...
   const char *device_kind;  // as the plugin names it
   int64_t memory_limit;     // bytes of device memory; the machine's where the plugin reports none
+  // Of a TPU: the devices of all processes, and this one's place among them. Otherwise 1 and 0.
+  int device_count, device_place;
 } RuntimeInfo;
 const RuntimeInfo *runtime_info(void);
+// The integers of one of the device's attributes, such as "coords". Returns their count, which is 0 if it has none.
+int runtime_device_attribute(const char *name, int most, int64_t *values);
 
 // What the device's own allocator holds, tiles' padding and temporaries included. The peak is since the start.
 typedef struct {

@@ -1,5 +1,6 @@
 #include "pjrt/target.h"
 
+#include <pthread.h>
 #include <string.h>
 
 #include "base/memory.h"
@@ -46,6 +47,31 @@ static const OfflineTarget *first_of_generation(const char *name) {
 }
 
 const OfflineTarget *offline_target_one_chip(const OfflineTarget *target) { return first_of_generation(target->name); }
+
+// The two cores of a v5p are one device.
+int offline_target_device_count(const OfflineTarget *target) {
+  int number = (int)strtol(strchr(target->name, '-') + 1, NULL, 10);
+  return strncmp(target->name, "v5p", 3) == 0 ? number / 2 : number;
+}
+
+Error *offline_target_holding(const OfflineTarget *target, int device_count, const OfflineTarget **out) {
+  for (*out = target; *out < targets + COUNT_OF(targets); ++*out)
+    if (offline_target_one_chip(*out) == offline_target_one_chip(target) && offline_target_device_count(*out) >= device_count) return NULL;
+  return error_create(ERR_VALUE, "no known target of the generation of %s has %d devices", target->name, device_count);
+}
+
+enum { MOST_DEVICES = 256 };
+static int device_ids[MOST_DEVICES];
+
+static void number_devices(void) {
+  for (int i = 0; i < MOST_DEVICES; i++) device_ids[i] = i;
+}
+
+const int *offline_device_ids(void) {
+  static pthread_once_t once = PTHREAD_ONCE_INIT;
+  pthread_once(&once, number_devices);
+  return device_ids;
+}
 
 const OfflineTarget *offline_target_for_kind(const char *device_kind) {
   static const char *const kinds[][2] = {{"TPU v5 lite", "v5e-"}, {"TPU v5e", "v5e-"},     {"TPU v5", "v5p-"},

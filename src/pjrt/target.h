@@ -15,5 +15,10 @@ typedef struct {
 MUST_USE Error *offline_target_find(const char *name, const OfflineTarget **out);
 // The one chip of the same generation, which is all that a process sees unless it joins others.
 const OfflineTarget *offline_target_one_chip(const OfflineTarget *target);
-// That chip, for any of the names that libtpu has given its kind of device. NULL if it is none of them.
+int offline_target_device_count(const OfflineTarget *target);
+// The target itself if it has that many devices, or else the smallest of its generation that has.
+MUST_USE Error *offline_target_holding(const OfflineTarget *target, int device_count, const OfflineTarget **out);
+// 0, 1, 2 and so on, for the devices of any target.
+const int *offline_device_ids(void);
+// A generation's one chip, for any of the names that libtpu has given its kind of device. NULL if it is none of them.
 const OfflineTarget *offline_target_for_kind(const char *device_kind);

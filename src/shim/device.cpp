@@ -7,10 +7,13 @@
 #include "shim/shim.h"
 
 namespace systolic {
+
+std::atomic<int> device_alias;
+
 namespace {
 
 void check_index(c10::DeviceIndex index) {
-  TORCH_CHECK_VALUE(index <= 0, "tpu:", static_cast<int>(index),
+  TORCH_CHECK_VALUE(index <= 0 || index == device_alias, "tpu:", static_cast<int>(index),
                     " is not this process's device. Each process owns one, tpu:0; start one process for each device");
 }
 
@@ -18,6 +21,8 @@ void check_index(c10::DeviceIndex index) {
 struct Guard final : c10::impl::DeviceGuardImplInterface {
   static inline thread_local c10::StreamId current_stream = 0;
   static c10::Stream stream(c10::StreamId id) { return c10::Stream(c10::Stream::UNSAFE, kDevice, id); }
+  // Where every rank must cut alike, an event that keeps no time cuts nothing, and stands for all work so far.
+  static inline char unplaced;
   static Marker *marker(void *event) { return static_cast<Marker *>(event); }
 
   c10::DeviceType type() const override { return kDevice.type(); }
@@ -61,20 +66,25 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     if (graph_is_started()) check(graph_synchronize(&scope));
   }
 
-  void record(void **event, const c10::Stream &, c10::DeviceIndex, c10::EventFlag) const override {
+  void record(void **event, const c10::Stream &, c10::DeviceIndex, c10::EventFlag flag) const override {
     Scope scope = current_scope();
+    if (scope.is_spmd && flag == c10::EventFlag::PYTORCH_DEFAULT) {
+ destroyEvent(std::exchange(*event, &unplaced), 0);
+ return;
+}
     Marker *reached = nullptr;
     Error *error = marker_create(&scope, &reached);
     if (!error) destroyEvent(std::exchange(*event, reached), 0);
     check(error);
   }
   void destroyEvent(void *event, c10::DeviceIndex) const noexcept override {
-    if (event) marker_destroy(marker(event));
+    if (event && event != &unplaced) marker_destroy(marker(event));
   }
   void block(void *, const c10::Stream &) const override {}
-  bool queryEvent(void *event) const override { return !event || marker_is_reached(marker(event)); }
+  bool queryEvent(void *event) const override { return event == &unplaced ? queryStream(stream(0)) : !event || marker_is_reached(marker(event)); }
   void synchronizeEvent(void *event) const override {
-    if (event) check(marker_wait(marker(event)));
+    if (event == &unplaced) synchronizeDevice(0);
+ else if (event) check(marker_wait(marker(event)));
   }
   double elapsedTime(void *start, void *end, c10::DeviceIndex) const override {
     TORCH_CHECK(start && end && queryEvent(start) && queryEvent(end),

@@ -32,6 +32,8 @@ bool on_wait(double seconds, bool is_compiling) {
   if (has_shut_down) return true;
   py::gil_scoped_acquire gil;
   try {
+    // The watcher of collectives needs the lines of the programs that this thread is waiting for.
+    if (Event *events = events_take()) deliver_events(events);
     python_function("systolic._progress", "on_wait")(seconds, is_compiling);
     return true;
   } catch (const py::error_already_set &) {
@@ -70,17 +72,29 @@ const CompileOptions *with_options(const CompileOptions *options, const std::map
 
 void enter(std::optional<int> mode, std::optional<int> precision, std::optional<bool> allows_fallback,
            const std::map<std::string, std::string> &options, const std::optional<std::vector<int64_t>> &upload_order,
-           bool gathers, bool is_offline) {
+           bool gathers, bool is_offline, std::optional<bool> is_spmd) {
   static std::set<std::vector<int64_t>> orders;
   Overrides overrides = current_overrides();
   if (upload_order) overrides.upload_order = &*orders.insert(*upload_order).first;
   overrides.gathers |= gathers;
   overrides.is_offline |= is_offline;
+  if (is_spmd) overrides.is_spmd = *is_spmd;
   if (mode) overrides.mode = static_cast<EagerMode>(*mode);
   if (precision) overrides.precision = static_cast<Precision>(*precision);
   if (allows_fallback) overrides.allows_fallback = allows_fallback;
   if (!options.empty()) overrides.options = with_options(peek_scope().options, options);
   enter_overrides(overrides);
+}
+
+void flush(CutReason reason) {
+  Scope scope = peek_scope();
+  if (graph_is_started() && !graph_is_forked() && !scope.recorder) check(graph_flush(&scope, reason));
+}
+
+std::vector<int64_t> device_attribute(const char *name) {
+  std::vector<int64_t> values(MAX_RANK);
+  values.resize(runtime_device_attribute(name, MAX_RANK, values.data()));
+  return values;
 }
 
 py::object buffer_layout(const at::Tensor &tensor) {
@@ -129,6 +143,10 @@ void throw_needs_data(const char *message) {
 
 void rethrow_interruption() { std::rethrow_exception(std::exchange(interruption, nullptr)); }
 
+void check_signals() {
+  if (!on_wait(0, false)) rethrow_interruption();
+}
+
 PYBIND11_MODULE(_C, m) {
   using Waits = py::call_guard<py::gil_scoped_release>;
   py::register_local_exception_translator(
@@ -152,6 +170,9 @@ PYBIND11_MODULE(_C, m) {
   m.def("is_forked", graph_is_forked);
   m.def("runtime_info",
         [] { return std::tuple(runtime_info()->platform, runtime_info()->device_kind, graph_memory_limit()); });
+  m.def("place_in_slice", [] { return std::tuple(runtime_info()->device_place, runtime_info()->device_count); });
+  m.def("device_attribute", device_attribute);
+  m.def("set_device_alias", [](int index) { device_alias = index; });
   m.def("configure_cache", configure_cache);
   m.def("configure_checks", [](const OptionalText &targets, bool warms, const char *worker, const char *libtpu) {
     check(check_configure(c_string(targets), warms, worker, libtpu));
@@ -160,20 +181,16 @@ PYBIND11_MODULE(_C, m) {
   m.def("settle", [] { check(graph_is_started() && !graph_is_forked() ? graph_settle_compiles() : nullptr); }, Waits());
   m.def("forget_programs", graph_forget_programs);
   m.def("set_verbose", events_set_verbose);
-  m.def(
-      "end_optimizer_step",
-      [] {
-        Scope scope = peek_scope();
-        if (graph_is_started() && !graph_is_forked() && !scope.recorder) check(graph_flush(&scope, CUT_OPTIMIZER));
-      },
-      Waits());
+  m.def("end_optimizer_step", [] { flush(CUT_OPTIMIZER); }, Waits());
+  m.def("cut_for_spmd", [] { flush(CUT_SPMD); }, Waits());
 
   m.attr("MODE_STRICT") = static_cast<int>(MODE_STRICT);
   m.attr("MODE_DEBUG") = static_cast<int>(MODE_DEBUG);
   m.attr("MODE_FUSE") = static_cast<int>(MODE_FUSE);
   m.def("enter", enter, py::arg("mode") = py::none(), py::arg("precision") = py::none(),
         py::arg("allows_fallback") = py::none(), py::arg("options") = py::dict(), py::arg("upload_order") = py::none(),
-        py::arg("gathers") = false, py::arg("is_offline") = false);
+        py::arg("gathers") = false, py::arg("is_offline") = false, py::arg("is_spmd") = py::none());
+  m.def("is_spmd", [] { return peek_scope().is_spmd; });
   m.def("leave", leave_overrides);
   m.def("mode", [] { return static_cast<int>(peek_scope().mode); });
   m.def("precision", [] { return static_cast<int>(peek_scope().precision); });
@@ -188,6 +205,7 @@ PYBIND11_MODULE(_C, m) {
   bind_recordings(m);
   bind_compiled_graph(m);
   bind_offline(m);
+  bind_process_group(m);
 }
 
 }  // namespace systolic

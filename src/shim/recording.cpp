@@ -205,6 +205,7 @@ void bind_recordings(py::module_ &m) {
              Error *error = recording_captures(recorded.recording(), &results);
              return wrap_all(error, results);
            })
+      .def("device_count", [](const Recorded &recorded) { return recording_device_count(recorded.recording()); })
       .def("stablehlo", &Recorded::stablehlo);
   m.attr("PRINT_PLAIN") = static_cast<int>(PRINT_PLAIN);
   m.attr("PRINT_PORTABLE") = static_cast<int>(PRINT_PORTABLE);

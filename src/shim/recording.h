@@ -41,9 +41,10 @@ class Recorded {
   std::vector<Output> outputs_;
 };
 
-// recording.cpp, compiled.cpp and offline.cpp
+// recording.cpp, compiled.cpp, offline.cpp and process_group.cpp
 void bind_recordings(pybind11::module_ &m);
 void bind_compiled_graph(pybind11::module_ &m);
 void bind_offline(pybind11::module_ &m);
+void bind_process_group(pybind11::module_ &m);
 
 }  // namespace systolic

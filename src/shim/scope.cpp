@@ -70,7 +70,8 @@ static Scope scope_for(const Overrides &overrides) {
           overrides.options.value_or(defaults.options),
           overrides.recorder,
           overrides.gathers,
-          at::globalContext().deterministicAlgorithms()};
+          at::globalContext().deterministicAlgorithms(),
+ overrides.is_spmd};
 }
 
 Scope peek_scope() { return scope_for(current_overrides()); }
@@ -96,6 +97,7 @@ void check(Error *error) {
     case ERR_LINALG: C10_THROW_ERROR(LinAlgError, error->message);
     case ERR_OUT_OF_MEMORY: C10_THROW_ERROR(OutOfMemoryError, error->message);
     case ERR_NEEDS_DATA: throw_needs_data(error->message);
+    case ERR_DISTRIBUTED: C10_THROW_ERROR(DistBackendError, error->message);
     case ERR_INTERRUPTED: rethrow_interruption();
     case ERR_INTERNAL:
       C10_THROW_ERROR(Error, c10::str(error->message, " (this is a bug in Systolic; please report it)"));

@@ -25,6 +25,8 @@ int current_site();
 void report_compiled_graph(const std::string &stablehlo);
 void deliver_events(Event *first);
 [[noreturn]] void rethrow_interruption();
+// Throws if a signal's handler raises.
+void check_signals();
 // A RuntimeError of its own type, which tells the compiler that an op must run outside the recording.
 [[noreturn]] void throw_needs_data(const char *message);
 
@@ -37,7 +39,7 @@ struct Overrides {
   std::optional<bool> allows_fallback;
   std::optional<const CompileOptions *> options;
   Recorder *recorder = nullptr;
-  bool gathers = false;
+  bool gathers = false, is_spmd = false;
   bool is_offline = false;                             // ops are told their sites, and compiled graphs are reported
   const std::vector<int64_t> *upload_order = nullptr;  // interned
 };
@@ -72,6 +74,8 @@ at::Tensor wrap(::Storage *storage, const View &view);
 
 // device.cpp
 
+// A second index that means this process's device: its local rank.
+extern std::atomic<int> device_alias;
 const at::Generator &default_generator();
 uint64_t next_random_key(const at::Generator &generator);
 

@@ -80,11 +80,13 @@ static void slice(Writer *w, int axis, int64_t start, int64_t length, int64_t st
   }
   if (length == w->current.sizes[axis]) return;
   bool is_index = length == 1 && w->current.sizes[axis] >= MANY_INDICES;
+  bool is_part = length && stride == 1 && w->current.sizes[axis] % length == 0 && start % length == 0;
+  int64_t parts = is_part ? w->current.sizes[axis] / length : 0;
   w->current.sizes[axis] = length;
   Step *step = add_step(w, STEP_SLICE);
   step->axis = axis;
   step->stride = stride;
-  VECTOR_PUSH(w->slots, (Slot){start, true, is_index});
+  VECTOR_PUSH(w->slots, (Slot){start, true, is_index, parts});
   add_slots(w, 1, &length, false);
 }
 

@@ -18,9 +18,8 @@ from torch._inductor.output_code import OutputCode
 from torch.fx import GraphModule
 from torch.utils.checkpoint import CheckpointPolicy
 
-from systolic._compile import dynamo, routing, script
+from systolic._compile import collectives, dynamo, routing, script
 from systolic._compile.settings import Settings
-from systolic._compile.stages import runner_for
 from systolic._compile.translate import stack_traces_of, translate
 
 dynamo.configure()
@@ -43,6 +42,7 @@ def compile_graph(
     if not routing.uses_device(graph, inputs):
         return graph.forward
     settings.symbols_vary = torch._dynamo.config.assume_static_by_default
+    settings.is_spmd_safe = collectives.is_spmd_safe(graph)
     settings.stack_traces = stack_traces_of(graph)
     if settings.debug:
         _show(graph, settings.debug.pre_autograd_fx_code, settings.debug.pre_autograd_fx_readable)
@@ -169,7 +169,7 @@ class _Compiled(OutputCode):
         texts = None
         if debug:
             texts = debug.stablehlo_backward_text if self.is_backward else debug.stablehlo_forward_text
-        self._run = runner_for(self.code, settings, texts)
+        self._run = collectives.runner_for(self.code, settings, texts)
         settings.graph_count += 1
         if not self.needs_wrapper:
             settings.whole_runner = self._run

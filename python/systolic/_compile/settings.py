@@ -22,6 +22,7 @@ class Settings:
     debug_callback: Callable[[TpuCompileDebug], object] | None = None
     symbols_vary: bool = True
     """False under `dynamic=True`, which makes symbols of sizes that have never changed."""
+    is_spmd_safe: bool = False
     stack_traces: list[str] = dataclasses.field(default_factory=list)
     graph_count: int = 0
     """2 if there is a backward graph."""

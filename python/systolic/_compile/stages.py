@@ -20,9 +20,27 @@ Runner = Callable[[Sequence[Any]], list[Any]]
 
 def runner_for(script: Script, settings: Settings, texts: list[str] | None) -> Runner:
     """The script's outputs are a flat list. Each recording's StableHLO is appended to `texts`, if given."""
-    if script.takes_only_device_inputs and not any(step.is_eager for step in script.steps):
+    if is_one_segment(script):
         return _Segment(script, settings, texts).run
     return _Stages(script, settings, texts).run  # type: ignore[no-any-return]
+
+
+def is_one_segment(script: Script) -> bool:
+    """Whether all of it is recorded, unless a step turns out to need data."""
+    return script.takes_only_device_inputs and not any(step.is_eager for step in script.steps)
+
+
+def record(script: Script, arguments: Sequence[Any], name: str | None) -> _C.Recorded:
+    """For tensors that are laid out, and share storages, as these do."""
+
+    def run_on(placeholders: list[torch.Tensor]) -> list[Any]:
+        remaining = iter(placeholders)
+        outputs = script(*(next(remaining) if isinstance(x, torch.Tensor) else x for x in arguments))
+        return _in_own_shapes(outputs, placeholders)
+
+    # The tracer has already done what autograd and autocast would.
+    with torch._C._AutoDispatchBelowAutograd(), torch._C._DisableAutocast():
+        return _C.Recorded(run_on, [x for x in arguments if isinstance(x, torch.Tensor)], mirrors=True, name=name)
 
 
 def _in_own_shapes(outputs: Sequence[Any], inputs: list[torch.Tensor]) -> list[Any]:
@@ -67,7 +85,7 @@ class _Segment:
         key = self._recordings.key(arguments)
         tensors = [argument for argument in arguments if isinstance(argument, torch.Tensor)]
         try:
-            recorded = self._record(arguments, tensors)
+            recorded = record(self._script, arguments, self._settings.name)
         except _C.NeedsDataError as error:
             self._split_at(failed_steps(error)[-1])
             return self._run_new(arguments, given)  # type: ignore[no-any-return]
@@ -81,16 +99,6 @@ class _Segment:
         self._prepare(recorded, arguments, tensors)
         self._recordings.add(key, recorded)
         return recorded.call(tensors)
-
-    def _record(self, arguments: Sequence[Any], tensors: list[torch.Tensor]) -> _C.Recorded:
-        def run_on(placeholders: list[torch.Tensor]) -> list[Any]:
-            remaining = iter(placeholders)
-            outputs = self._script(*(next(remaining) if isinstance(x, torch.Tensor) else x for x in arguments))
-            return _in_own_shapes(outputs, placeholders)
-
-        # The tracer has already done what autograd and autocast would.
-        with torch._C._AutoDispatchBelowAutograd(), torch._C._DisableAutocast():
-            return _C.Recorded(run_on, tensors, mirrors=True, name=self._settings.name)
 
     def _split_at(self, needy: Step) -> None:
         steps = [dataclasses.replace(step, is_eager=True) if step is needy else step for step in self._script.steps]

@@ -8,7 +8,7 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
-from systolic._compile import control_flow, placement
+from systolic._compile import collectives, control_flow, placement
 from systolic._compile.script import Ref, Script, Step, as_when_loaded
 
 aten = torch.ops.aten
@@ -106,6 +106,7 @@ class _Translator:
         self._examples: list[Any] = []  # by register
         self._steps: list[Step] = []
         self._producers: dict[Node, Step] = {}
+        self._waited: set[Any] = set()  # the results of collectives
         self._items: dict[tuple[int, int], Ref] = {}
 
         inputs = [self._define(node) for node in graph.graph.find_nodes(op="placeholder")]
@@ -159,6 +160,11 @@ class _Translator:
         producer = self._producers.get(first) if isinstance(first, Node) else None
         if node.target is operator.getitem and producer and isinstance(node.args[1], int):
             self._add_item(node, producer, node.args[1])
+            if first in self._waited:
+                self._waited.add(node)
+            return
+        if collectives.is_wait(node.target) and first in self._waited:
+            self._values[node] = self._values[first]
             return
         target: Any = aten.reshape.default if node.target in _AS_RESHAPE else node.target
         if isinstance(target, torch._ops.HigherOrderOperator) and (self._all_on_device or _touches_device(node)):
@@ -166,6 +172,9 @@ class _Translator:
         args = self._convert(node.args)
         if getattr(target, "overloadpacket", None) in _READS_LAYOUT and isinstance(first, Node):
             args = (self._in_traced_layout(first), *args[1:])
+        if collectives.is_collective(target) and _touches_device(node):
+            target, args = collectives.run_and_wait, (target, *args)
+            self._waited.add(node)
         step = Step(
             target,
             args,

@@ -1,0 +1,65 @@
+"""The c10d backend "tpu_dist". Registering it imports nothing more."""
+
+import functools
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from systolic import _C, _env
+
+NAME = "tpu_dist"
+HANDSHAKE_STAGES = ("OFF", "COMPILE_STAGE", "DISPATCH_STAGE")
+
+
+def register() -> None:
+    """Also makes it the backend that a group gets if it names none."""
+    if not dist.is_available():
+        return
+    _C.bind_backend()
+    dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["tpu"])
+    make_group = dist.distributed_c10d._new_process_group_helper
+
+    @functools.wraps(make_group)
+    def making_group(*args: Any, **kwargs: Any) -> Any:
+        # Importing the fake backend resets its list of devices.
+        if "tpu" not in (faked := dist.Backend.backend_capability["fake"]):
+            faked.append("tpu")
+        group, store = make_group(*args, **kwargs)
+        if isinstance(group, dist.ProcessGroup):
+            _set_default_backend(group)
+        return group, store
+
+    dist.distributed_c10d._new_process_group_helper = making_group
+
+
+def backend_of(group: dist.ProcessGroup) -> "_C.Backend | None":
+    """None unless the group's collectives on the device are ours."""
+    device = torch.device("tpu")
+    backend = group._get_backend(device) if device in group._device_types else None
+    return backend if isinstance(backend, _C.Backend) else None
+
+
+def handshake_stage() -> str:
+    """One of HANDSHAKE_STAGES."""
+    given = _env.text("TORCH_TPU_SPMD_HANDSHAKE_STAGE") or "OFF"
+    if given.upper() not in HANDSHAKE_STAGES:
+        raise ValueError(
+            f"TORCH_TPU_SPMD_HANDSHAKE_STAGE must be one of {', '.join(HANDSHAKE_STAGES)}, but got {given!r}"
+        )
+    return given.upper()
+
+
+def _create(options: Any, _backend_options: object) -> "_C.Backend":
+    from systolic._distributed import groups
+
+    return groups.create(options)
+
+
+def _set_default_backend(group: dist.ProcessGroup) -> None:
+    """PyTorch takes it to be Gloo where none is named, and once any plugin is registered, to be none for a list."""
+    kinds = dist.ProcessGroup.BackendType
+    if backend_of(group):
+        group._set_default_backend(kinds.CUSTOM)
+    elif group.name() == "undefined":
+        group._set_default_backend(kinds.GLOO)

@@ -1,0 +1,114 @@
+"""Creates the backend of a process group: who its members are, and where their devices lie."""
+
+import contextlib
+import datetime
+import secrets
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from systolic import _C, _distributed, _runtime
+from systolic._distributed import watcher
+
+_COORDINATES = 3
+
+
+class Position(NamedTuple):
+    """Where a rank's device lies. On the host only `place` means anything."""
+
+    place: int
+    """In the client's list of devices."""
+    slice_index: int
+    x: int
+    y: int
+    z: int
+    core: int
+
+
+positions: dict[int, Position] = {}
+"""By global rank, if the default group is ours."""
+
+
+def create(options: Any) -> _C.Backend:
+    """Waits until every member has called this."""
+    stage = _distributed.handshake_stage()
+    rank, size = options.group_rank, options.group_size
+    ranks = list(options.global_ranks_in_group or range(size))
+    world_size = dist.get_world_size() if options.global_ranks_in_group else size
+    _runtime.start()
+    place, device_count = _C.place_in_slice() if _runtime.choice().kind == "tpu" else (ranks[rank], world_size)
+    if device_count != world_size:
+        raise ValueError(
+            f"the job has {world_size} ranks, but libtpu found {device_count} devices. Start one process for each "
+            "device, and check TORCH_TPU_TOPOLOGY and TORCH_TPU_SLICEBUILDER_ADDRESSES"
+        )
+
+    gloo = dist.ProcessGroupGloo(dist.PrefixStore("gloo", options.store), rank, size, options.timeout)
+    # A store may outlive a group and hold its keys still, as torchrun's does over restarts.
+    rows = _gather(gloo, [secrets.randbits(63), *_own_position(place)])
+    roll = watcher.Roll(dist.PrefixStore(str(rows[0][0]), options.store.clone()), options.group_id, ranks, rank)
+    gloo.barrier().wait()
+
+    found = {member: Position(*row[1:]) for member, row in zip(ranks, rows, strict=True)}
+    if not options.global_ranks_in_group:
+        positions.clear()
+        positions.update(found)
+    places = {member: position.place for member, position in (positions | found).items() if member < world_size}
+    devices = replica_groups(ranks, places, world_size)
+    backend = _C.Backend(rank, ranks, devices, world_size, options.timeout, gloo, stage == "DISPATCH_STAGE")
+    watcher.watch(backend.id, roll)
+    return backend
+
+
+def _own_position(place: int) -> Position:
+    def attribute(name: str, count: int) -> list[int]:
+        return [*_C.device_attribute(name), *[0] * count][:count]
+
+    return Position(
+        place, *attribute("slice_index", 1), *attribute("coords", _COORDINATES), *attribute("core_on_chip", 1)
+    )
+
+
+def _gather(gloo: Any, own: list[int]) -> list[list[int]]:
+    rows = torch.empty(gloo.size(), len(own), dtype=torch.int64, device="cpu")
+    gloo.allgather([list(rows)], [torch.tensor(own, device="cpu")]).wait()
+    return rows.tolist()
+
+
+def replica_groups(ranks: Sequence[int], places: Mapping[int, int], world_size: int) -> list[int]:
+    """The places of a group and of its siblings, group after group. Empty if such groups cannot cover the world.
+
+    The siblings of a mesh's axis are its translations, which each of them finds alike without asking the others. Any
+    other group gets the remaining ranks in order.
+    """
+    if world_size % len(ranks):
+        return []
+    pattern, free, listed = [rank - min(ranks) for rank in ranks], set(range(world_size)), []
+    rows = []
+    while free and free.issuperset(row := [min(free) + offset for offset in pattern]):
+        rows.append(row)
+        free.difference_update(row)
+    if free or list(ranks) not in rows:
+        listed = [*ranks, *sorted(set(range(world_size)) - set(ranks))]
+    unclaimed = iter(sorted(set(range(world_size)) - set(places.values())))
+    return [places[rank] if rank in places else next(unclaimed) for rank in listed or sum(rows, [])]
+
+
+@contextlib.contextmanager
+def recording_fake_groups() -> Iterator[None]:
+    """Within the block, the collectives of PyTorch's fake process groups are recorded as a real group's would be."""
+    device, kinds = torch.device("tpu"), dist.ProcessGroup.BackendType
+    world = dist.distributed_c10d._world
+    fakes = [group for group in world.pg_map if "tpu:fake" in dist.get_backend_config(group)]
+    with contextlib.ExitStack() as stack:
+        for group in fakes:
+            ranks, count = dist.get_process_group_ranks(group), dist.get_world_size()
+            devices = replica_groups(ranks, {rank: rank for rank in range(count)}, count)
+            backend = _C.Backend(group.rank(), ranks, devices, count, datetime.timedelta(), None, False)
+            stack.callback(group._register_backend, device, kinds.CUSTOM, group._get_backend(device))
+            # A group keeps one backend of each kind, and reuses it, so ours takes a kind that is otherwise unused.
+            group._register_backend(device, kinds.UCC, backend)
+            group._set_group_name(group.group_name)
+        yield

@@ -1,0 +1,77 @@
+#include "hlo/collective.h"
+
+#include "hlo/internal.h"
+#include "hlo/v.h"
+
+static Region *region_reducing(Builder *b, ReduceKind reduction, DType dtype) {
+  static Val (*const functions[])(Builder *, Val, Val) = {v_add, v_mul, v_min, v_max, v_and, v_or, v_xor};
+  Vals pair = region_begin(b, 2, (Type[]){{dtype}, {dtype}});
+  return region_end(b, VALS(functions[reduction](b, pair.items[0], pair.items[1])));
+}
+
+static const char *groups_attribute(Builder *b, ReplicaGroups groups) {
+  Text rows = {0};
+  for (int first = 0; first < groups.device_count; first += groups.size)
+    text_format(&rows, "%s[%s]", first ? ", " : "", builder_join(b, groups.size, groups.devices + first));
+  const char *attribute = builder_format(b, "replica_groups = dense<[%s]> : tensor<%dx%dxi64>", rows.data,
+                                         groups.device_count / groups.size, groups.size);
+  text_destroy(&rows);
+  return attribute;
+}
+
+static Val emit_for_devices(Builder *b, const Collective *collective, ReplicaGroups groups, Val x, Type result) {
+  static const char *const forms[][2] = {
+      [ALL_REDUCE] = {"stablehlo.all_reduce", "use_global_device_ids"},
+      [ALL_GATHER] = {"stablehlo.all_gather", "all_gather_dim = 0 : i64, use_global_device_ids"},
+      [REDUCE_SCATTER] = {"stablehlo.reduce_scatter", "scatter_dimension = 0 : i64, use_global_device_ids"},
+      [ALL_TO_ALL] = {"stablehlo.all_to_all", "split_dimension = 0 : i64, concat_dimension = 0 : i64"},
+  };
+  REQUIRE_OR(ERR_NOT_IMPLEMENTED, b, groups.devices,
+             "on a TPU a group's size must divide the count of devices, but they are %d and %d", groups.size,
+             groups.device_count);
+  CollectiveKind kind = collective->kind;
+  const char *count = kind == ALL_TO_ALL ? builder_format(b, ", split_count = %d : i64", groups.size) : "";
+  const char *attributes = builder_format(b, "%s%s, %s, channel_handle = #stablehlo.channel_handle<handle = 1, type = 0>",
+                                          forms[kind][1], count, groups_attribute(b, groups));
+  bool reduces = kind == ALL_REDUCE || kind == REDUCE_SCATTER;
+  Region *region = reduces ? region_reducing(b, collective->reduction, result.dtype) : NULL;
+  return builder_emit_instruction(b, &(Instruction){forms[kind][0], attributes, VALS(x), {region}, 1, &result}).items[0];
+}
+
+// Row-major, for the data and then for the link of the chain.
+static const char *layouts(Builder *b, int rank) {
+  int64_t minor_to_major[MAX_RANK];
+  for (int i = 0; i < rank; i++) minor_to_major[i] = rank - 1 - i;
+  const char *order = rank ? builder_format(b, "[%s]", builder_join(b, rank, minor_to_major)) : "";
+  return builder_format(b, "[dense<%s> : tensor<%dxindex>, dense<> : tensor<0xindex>]", order, rank);
+}
+
+static Val emit_for_host(Builder *b, Val x, Type result) {
+  const char *layout = layouts(b, val_rank(x));
+  const char *attributes =
+      builder_format(b,
+                     "call_target_name = \"" HOST_COLLECTIVE_NAME
+                     "\", api_version = 4 : i32, has_side_effect = true, backend_config = {index = %d : i32}, "
+                     "operand_layouts = %s, result_layouts = %s",
+                     b->collectives.count, layout, layout);
+  Vals operands = VALS(x, b->last_call ? b->last_call : v_int(b, DTYPE_I32, 0));
+  Instruction call = {"stablehlo.custom_call", attributes, operands, {0}, 2, (Type[]){result, {DTYPE_I32}}};
+  Vals results = builder_emit_instruction(b, &call);
+  b->last_call = results.items[1];
+  return results.items[0];
+}
+
+Val v_collective(Builder *b, Collective collective, ReplicaGroups groups, Val x) {
+  REQUIRE_OR(ERR_INTERNAL, b, !b->region, "a collective lies within a branch or a loop");
+  Type result = val_type(x);
+  int64_t rows = val_extent(b, x, 0);
+  if (collective.kind == ALL_GATHER) result.shape.dims[0] = size_const(b, rows * groups.size);
+  if (collective.kind == REDUCE_SCATTER) result.shape.dims[0] = size_const(b, rows / groups.size);
+  Val y = b->target.calls_host ? emit_for_host(b, x, result) : emit_for_devices(b, &collective, groups, x, result);
+  collective.dtype = result.dtype;
+  collective.input_count = size_pin(b, shape_numel(b, val_shape(x)));
+  collective.output_count = size_pin(b, shape_numel(b, result.shape));
+  VECTOR_PUSH(b->collectives, collective);
+  b->device_count = groups.device_count;
+  return y;
+}

@@ -1,0 +1,147 @@
+#include "ops/collective.h"
+
+#include "ops/args.h"
+
+// A collective that is being lowered.
+typedef struct {
+  Args *args;
+  Collective collective;
+  ReplicaGroups groups;
+  Val input;
+  Shape result;
+} Use;
+
+static const char *const reduction_names[] = {"sum", "product", "min", "max", "band", "bor", "bxor"};
+
+static const char *reduction_name(Args *args) {
+  return arg_bool(args, COLLECTIVE_AVERAGES) ? "avg" : reduction_names[arg_int(args, COLLECTIVE_REDUCTION)];
+}
+
+static const char *describe(Builder *b, Args *args, CollectiveKind kind, Val x) {
+  int64_t root = arg_int(args, COLLECTIVE_ROOT);
+  bool reduces = (kind == ALL_REDUCE || kind == REDUCE_SCATTER) && arg_given(args, COLLECTIVE_REDUCTION);
+  return builder_format(b, "%s%s of %s%s%s", args_op_name(args),
+                        reduces ? builder_format(b, "(%s)", reduction_name(args)) : "", dtype_name(val_dtype(x)),
+                        shape_text(b, val_shape(x)),
+                        root < 0 ? "" : builder_format(b, " with group rank %lld as root", (long long)root));
+}
+
+static Use begin(Builder *b, Args *args, CollectiveKind kind) {
+  Val x = arg_tensor(args, COLLECTIVE_INPUT);
+  x = v_unpad(b, x, dims_below(val_rank(x)));
+  Ints devices = arg_ints(args, COLLECTIVE_DEVICES), sizes = arg_ints(args, COLLECTIVE_SIZES);
+  return (Use){args,
+               {kind, (ReduceKind)arg_int(args, COLLECTIVE_REDUCTION), arg_source(args, COLLECTIVE_GROUP),
+                describe(b, args, kind, x)},
+               {(int)arg_int(args, COLLECTIVE_GROUP_SIZE), (int)arg_int(args, COLLECTIVE_DEVICE_COUNT),
+                devices.count ? devices.items : NULL},
+               x,
+               shape_of_ints(b, sizes.count, sizes.items)};
+}
+
+// Complex numbers travel as pairs, along a new last dimension.
+static Val exchange(Builder *b, const Use *use, Val x) {
+  if (!dtype_is_complex(val_dtype(x))) return v_collective(b, use->collective, use->groups, x);
+  int last = val_rank(x);
+  Val pairs = exchange(b, use, v_stack(b, VALS(v_real(b, x), v_imag(b, x)), last));
+  return v_complex(b, v_pick(b, pairs, last, 0), v_pick(b, pairs, last, 1));
+}
+
+// One that Gloo can reduce, and in which the result has the same low bits.
+static DType carrier_of(DType dtype) {
+  if (dtype == DTYPE_BOOL) return DTYPE_U8;
+  if (dtype == DTYPE_I16 || dtype == DTYPE_U16) return DTYPE_I32;
+  if (dtype_in(dtype, WIDE_UNSIGNED)) return DTYPE_I64;
+  return dtype_in(dtype, FLOAT8S) ? DTYPE_F32 : dtype;
+}
+
+static Val reduce(Builder *b, Use use, Val x) {
+  DType dtype = val_dtype(x), carrier = carrier_of(dtype);
+  ReduceKind reduction = use.collective.reduction;
+  bool averages = arg_bool(use.args, COLLECTIVE_AVERAGES);
+  bool is_defined = reduction >= REDUCE_AND ? dtype_is_integral(dtype) : reduction == REDUCE_SUM || !dtype_is_complex(dtype);
+  REQUIRE_OR(ERR_TYPE, b, is_defined && !(averages && dtype == DTYPE_BOOL),
+             "the reduction %s is not defined for %s; choose another, or cast the tensor", reduction_name(use.args),
+             dtype_name(dtype));
+  if (dtype == DTYPE_BOOL && reduction == REDUCE_SUM) use.collective.reduction = REDUCE_MAX;
+  // Flipping the top bit puts unsigned numbers in signed order.
+  bool flips = dtype == DTYPE_U64 && (reduction == REDUCE_MIN || reduction == REDUCE_MAX);
+  x = v_cast(b, x, carrier);
+  Val top = flips ? v_lowest(b, carrier) : NULL, y = exchange(b, &use, flips ? v_xor(b, x, top) : x);
+  if (flips) y = v_xor(b, y, top);
+  if (averages) {
+    y = v_widen(b, dtype == DTYPE_U64 ? v_cast(b, y, dtype) : y);
+    y = v_div(b, y, v_like(b, y, use.groups.size));
+  }
+  return v_cast(b, y, dtype);
+}
+
+static Val is_root(Builder *b, Args *args) {
+  return v_eq(b, arg_as(args, COLLECTIVE_RANK, DTYPE_I32), v_int(b, DTYPE_I32, arg_int(args, COLLECTIVE_ROOT)));
+}
+
+// A TPU has no broadcast, so the others add nothing to the root's data. Floats are added as bits, which keeps them
+// exact. Those that are too wide for a TPU to reinterpret are added to -0, which keeps their sign.
+static Val take_roots(Builder *b, Use use, Val x) {
+  DType dtype = val_dtype(x);
+  bool as_bits = dtype_is_float(dtype) && dtype != DTYPE_F64;
+  if (as_bits) x = v_bitcast(b, x, dtype == DTYPE_F32 ? DTYPE_I32 : dtype_unsigned(dtype));
+  Val nothing = dtype_is_integral(val_dtype(x)) ? v_like(b, x, 0) : v_float(b, dtype_real(dtype), -0.0);
+  if (dtype_is_complex(dtype)) nothing = v_complex(b, nothing, nothing);
+  Val y = reduce(b, use, v_select(b, is_root(b, use.args), x, nothing));
+  return as_bits ? v_bitcast(b, y, dtype) : y;
+}
+
+// The input as the members' results, one after another along dimension 0.
+static Val in_parts(Builder *b, const Use *use) {
+  Shape shape = use->result.rank ? use->result : SHAPE(size_const(b, 1));
+  return v_reshape(b, use->input, shape_with(shape, 0, size_affine(b, shape.dims[0], use->groups.size, 0)));
+}
+
+static Val lower_all_reduce(Builder *b, Args *args) {
+  Use use = begin(b, args, ALL_REDUCE);
+  return reduce(b, use, use.input);
+}
+
+static Val lower_reduce(Builder *b, Args *args) {
+  return v_select(b, is_root(b, args), lower_all_reduce(b, args), arg_tensor(args, COLLECTIVE_INPUT));
+}
+
+static Val lower_broadcast(Builder *b, Args *args) {
+  Use use = begin(b, args, ALL_REDUCE);
+  return take_roots(b, use, use.input);
+}
+
+static Val lower_all_gather(Builder *b, Args *args) {
+  Use use = begin(b, args, ALL_GATHER);
+  return v_reshape(b, exchange(b, &use, val_rank(use.input) ? use.input : v_flatten(b, use.input)), use.result);
+}
+
+static Val lower_reduce_scatter(Builder *b, Args *args) {
+  Use use = begin(b, args, REDUCE_SCATTER);
+  return v_reshape(b, reduce(b, use, in_parts(b, &use)), use.result);
+}
+
+static Val lower_scatter(Builder *b, Args *args) {
+  Use use = begin(b, args, REDUCE_SCATTER);
+  return v_reshape(b, take_roots(b, use, in_parts(b, &use)), use.result);
+}
+
+static Val lower_all_to_all(Builder *b, Args *args) {
+  Use use = begin(b, args, ALL_TO_ALL);
+  return v_reshape(b, exchange(b, &use, use.input), use.result);
+}
+
+const OpDef collective_ops[COLLECTIVE_OP_COUNT] = {
+    [OP_ALL_REDUCE] = {"all_reduce", lower_all_reduce},
+    [OP_REDUCE] = {"reduce", lower_reduce},
+    [OP_BROADCAST] = {"broadcast", lower_broadcast},
+    [OP_ALL_GATHER] = {"all_gather", lower_all_gather},
+    [OP_GATHER] = {"gather", lower_all_gather},
+    [OP_REDUCE_SCATTER] = {"reduce_scatter", lower_reduce_scatter},
+    [OP_SCATTER] = {"scatter", lower_scatter},
+    [OP_ALL_TO_ALL] = {"all_to_all", lower_all_to_all},
+    [OP_BARRIER] = {"barrier", lower_all_gather},
+    [OP_SPLIT_SIZES] = {"all_to_all's split sizes", lower_all_gather},
+    [OP_HANDSHAKE] = {"a compiled graph's handshake", lower_all_gather},
+};

@@ -1,0 +1,118 @@
+"""Programs that run as the ranks of a job, and the means to start them. All of their traffic stays on loopback.
+
+`torchrun --nproc-per-node 2 -m tests.ranks.collectives 'all_reduce*'` runs some of one module's cases by hand.
+"""
+
+import contextlib
+import datetime
+import fnmatch
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from tests import ROOT
+
+ENVIRONMENT = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "MASTER_ADDR": "127.0.0.1"}
+# Most of a test's time would otherwise go to optimizing programs that run a few times.
+QUICK_COMPILES = {"XLA_FLAGS": "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"}
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def run_together(commands, timeout=900):
+    """Runs each (arguments, variables) at once, and returns their CompletedProcesses, with stderr in stdout."""
+    with contextlib.ExitStack() as stack:
+        logs = [stack.enter_context(tempfile.TemporaryFile("w+")) for _ in commands]
+        processes = []
+        for (arguments, variables), log in zip(commands, logs, strict=True):
+            environment = {**os.environ, **ENVIRONMENT, **QUICK_COMPILES, **{k: str(v) for k, v in variables.items()}}
+            process = subprocess.Popen(
+                list(map(str, arguments)), env=environment, cwd=ROOT, stdout=log, stderr=log, start_new_session=True
+            )
+            stack.callback(_end, process)
+            processes.append(process)
+        deadline = time.monotonic() + timeout
+        for process in processes:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(max(deadline - time.monotonic(), 0))
+        for log in logs:
+            log.seek(0)
+        return [
+            subprocess.CompletedProcess(process.args, process.poll(), log.read())
+            for process, log in zip(processes, logs, strict=True)
+        ]
+
+
+def _end(process):
+    if process.poll() is None:
+        # torchrun passes this on to its ranks, which have sessions of their own.
+        process.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(10)
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def run_ranks(count, module, *arguments, **variables):
+    """Starts the ranks with no launcher, which would end the others as soon as one had failed."""
+    shared = {"WORLD_SIZE": count, "MASTER_PORT": free_port(), **variables}
+    command = [sys.executable, "-m", f"tests.ranks.{module}", *arguments]
+    return run_together([(command, {"RANK": rank, "LOCAL_RANK": rank, **shared}) for rank in range(count)])
+
+
+def torchrun_command(options, program):
+    return [sys.executable, "-m", "torch.distributed.run", *options, *program]
+
+
+def torchrun(count, *program, options=(), **variables):
+    own = ["--nproc-per-node", count, "--master-addr", "127.0.0.1", "--master-port", free_port(), *options]
+    return run_together([(torchrun_command(own, program), variables)])[0]
+
+
+def assert_passed(*results):
+    for result in results:
+        assert result.returncode == 0, f"exit status {result.returncode}\n{result.stdout[-8000:]}"
+
+
+def chosen(cases):
+    """Those whose names match one of the command line's globs, or all."""
+    patterns = sys.argv[1:] or ["*"]
+    found = [case for case in cases if any(fnmatch.fnmatch(case.__name__, pattern) for pattern in patterns)]
+    assert found, f"no case matches {patterns}"
+    return found
+
+
+def registry():
+    """A list, and a decorator that appends to it."""
+    cases = []
+    return cases, lambda case: cases.append(case) or case
+
+
+@contextlib.contextmanager
+def job(backend="tpu_dist", seconds=300):
+    import torch.distributed as dist
+
+    dist.init_process_group(backend, timeout=datetime.timedelta(seconds=seconds))
+    yield
+    dist.destroy_process_group()
+
+
+@contextlib.contextmanager
+def shared_folder():
+    """The same new folder on every rank."""
+    import torch.distributed as dist
+
+    with tempfile.TemporaryDirectory() as own:
+        names = [own]
+        dist.broadcast_object_list(names)
+        yield Path(names[0])
+        dist.barrier()
