@@ -98,10 +98,10 @@ def registry():
 
 
 @contextlib.contextmanager
-def job(backend="tpu_dist", seconds=300):
+def job(backend="tpu_dist", **options):
     import torch.distributed as dist
 
-    dist.init_process_group(backend, timeout=datetime.timedelta(seconds=seconds))
+    dist.init_process_group(backend, timeout=datetime.timedelta(minutes=5), **options)
     yield
     dist.destroy_process_group()
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from systolic import _C, _env
+from systolic import _C, _env, _runtime
 
 NAME = "tpu_dist"
 HANDSHAKE_STAGES = ("OFF", "COMPILE_STAGE", "DISPATCH_STAGE")
@@ -31,6 +31,8 @@ def register() -> None:
         return group, store
 
     dist.distributed_c10d._new_process_group_helper = making_group
+    if _runtime.local_rank():
+        _accept_local_rank()
 
 
 def backend_of(group: dist.ProcessGroup) -> "_C.Backend | None":
@@ -48,6 +50,20 @@ def handshake_stage() -> str:
             f"TORCH_TPU_SPMD_HANDSHAKE_STAGE must be one of {', '.join(HANDSHAKE_STAGES)}, but got {given!r}"
         )
     return given.upper()
+
+
+def _accept_local_rank() -> None:
+    """Two places in PyTorch compare a device's index with the count of devices before the backend sees it."""
+    torch.nn.parallel._functions._streams = [None] * (_runtime.local_rank() + 1)  # type: ignore[attr-defined]
+    initialize = dist.init_process_group
+
+    @functools.wraps(initialize)
+    def initializing(*args: Any, **kwargs: Any) -> None:
+        if kwargs.get("device_id") in (_runtime.local_rank(), torch.device("tpu", _runtime.local_rank())):
+            kwargs["device_id"] = torch.device("tpu", 0)
+        initialize(*args, **kwargs)
+
+    dist.init_process_group = dist.distributed_c10d.init_process_group = initializing
 
 
 def _create(options: Any, _backend_options: object) -> "_C.Backend":

@@ -1,4 +1,4 @@
-"""Adds "tpu" to libraries that keep a fixed list of devices, as each is imported. Other devices are unaffected."""
+"""Adapts libraries to "tpu" as each is imported, mostly by adding it to a list of devices. Other devices are unaffected."""
 
 import importlib
 import importlib.abc
@@ -13,6 +13,7 @@ _ADAPTERS = {
     "safetensors": ("tensor_files", "adapt_safetensors"),
     "transformers.trainer": ("checkpoints", "adapt_trainer"),
     "accelerate.checkpointing": ("checkpoints", "adapt_accelerate"),
+    "torch.distributed.fsdp._fully_shard._fsdp_collectives": ("fsdp", "adapt_collectives"),
 }
 
 
