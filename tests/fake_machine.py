@@ -10,6 +10,7 @@ from pathlib import Path
 
 from systolic import _chips, _hardware, _platform
 from tests import ROOT
+from tests.ranks import run_ranks
 from tests.support import run_python
 
 STRICT_PLUGIN = ROOT / "build/extension/libtpu-strict.so"
@@ -49,14 +50,25 @@ class FakeMachine:
     def run(self, code, *, check=True, **env):
         """Runs the code as a user of this machine would, with no variable set for it but the path of its libtpu."""
         (self.root / "report").unlink(missing_ok=True)
-        settings = {
+        return run_python(self._prelude() + textwrap.dedent(code), self._settings() | env, check=check, timeout=3600)
+
+    def run_slice(self, module, *arguments, **env):
+        """Runs a module of tests.ranks with a process for each device. Returns their CompletedProcesses."""
+        code = f"import runpy\nrunpy.run_module('tests.ranks.{module}', run_name='__main__')"
+        shared = {"STRICT_TPU_SLICE_DEVICES": self._count, "STRICT_TPU_SLICE_FOLDER": tempfile.mkdtemp(dir=self.root)}
+        shared |= {"TORCH_TPU_PLATFORM": "auto", "STRICT_TPU_LATENCY_US": 0, "TF_CPP_MIN_LOG_LEVEL": 1}
+        return run_ranks(self._count, "-c", self._prelude() + code, *arguments, **self._settings() | shared | env)
+
+    def _prelude(self):
+        return f"import pathlib, systolic._hardware\nsystolic._hardware.ROOT = pathlib.Path({str(self.root)!r})\n"
+
+    def _settings(self):
+        return {
             "TORCH_TPU_PLATFORM": None,
             "TPU_LIBRARY_PATH": STRICT_PLUGIN,
             "STRICT_TPU_HOST_PLUGIN": _platform._package_file("xla_plugins", "xla_cpu_pjrt/xla_cpu_pjrt.so"),
             "STRICT_TPU_REPORT": self.root / "report",
         }
-        prelude = f"import pathlib, systolic._hardware\nsystolic._hardware.ROOT = pathlib.Path({str(self.root)!r})\n"
-        return run_python(prelude + textwrap.dedent(code), settings | env, check=check, timeout=3600)
 
     def report(self):
         """The variables and options with which the last run's client started, and `closed` if it was destroyed."""

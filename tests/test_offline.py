@@ -181,6 +181,16 @@ def test_training_llama_3_8b_is_refused_on_v5e(tmp_path, capsys):
     assert report["excess_bytes"] > 29 * GIB
 
 
+@pytest.mark.parametrize("count", [16, 256])
+def test_sharding_divides_the_state_of_llama_3_8b(tmp_path, capsys, count):
+    transformers.LlamaConfig(**LLAMA_3_8B | {"num_hidden_layers": 4}).save_pretrained(tmp_path)
+    arguments = ("--target", f"v5e-{count}", "--train", "--fsdp", "--length", 128, "--json")
+    result = json.loads(check(capsys, tmp_path, *arguments))
+    (report,) = result["reports"]
+    assert report["fits"]
+    assert report["argument_bytes"] == pytest.approx(3 * 2 * result["parameters"] / count, rel=0.05)
+
+
 def test_the_forward_pass_of_llama_3_8b_fits_on_v6e():
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(

@@ -80,7 +80,7 @@ static bool launch(const Request *request) {
   return true;
 }
 
-// Launches the nodes without retiring them, for a new value that equals the given one and has no padding.
+// Launches the nodes without retiring them, for a new value that equals the given one.
 static Value *launch_copy(const NodeVector *needed, Value *value, const Request *request) {
   subgraph_fill(&subgraph, 0, NULL, needed);
   subgraph_add_output(&subgraph, value);
@@ -164,7 +164,7 @@ Value *cut_for(Value *value, const Scope *scope, CutReason reason) {
     nodes.count = 0;
     cut_before(INT64_MAX, scope, reason);
   } else if (scope->is_spmd) {
-    Value *copy = launch_copy(&nodes, value, &(Request){scope->options, reason, .is_fixed = true});
+    Value *copy = launch_copy(&nodes, value, &(Request){scope->options, reason});
     nodes.count = 0;
     return copy;
   } else {

@@ -232,6 +232,8 @@ Vals builder_emit_instruction(Builder *b, const Instruction *instruction) {
     instr->older = b->region->newest;
     b->region->newest = instr;
   }
+  if (!b->region && (!strcmp(instr->name, "stablehlo.dot_general") || !strcmp(instr->name, "stablehlo.convolution")))
+    b->last_product = instr->results.items[0];
   map_put(&b->interned, key, instr);
   return instr->results;
 }

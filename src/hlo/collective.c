@@ -3,10 +3,14 @@
 #include "hlo/internal.h"
 #include "hlo/v.h"
 
-static Region *region_reducing(Builder *b, ReduceKind reduction, DType dtype) {
+Val v_combine_by(Builder *b, ReduceKind reduction, Val x, Val y) {
   static Val (*const functions[])(Builder *, Val, Val) = {v_add, v_mul, v_min, v_max, v_and, v_or, v_xor};
+  return functions[reduction](b, x, y);
+}
+
+static Region *region_reducing(Builder *b, ReduceKind reduction, DType dtype) {
   Vals pair = region_begin(b, 2, (Type[]){{dtype}, {dtype}});
-  return region_end(b, VALS(functions[reduction](b, pair.items[0], pair.items[1])));
+  return region_end(b, VALS(v_combine_by(b, reduction, pair.items[0], pair.items[1])));
 }
 
 static const char *groups_attribute(Builder *b, ReplicaGroups groups) {
@@ -31,8 +35,9 @@ static Val emit_for_devices(Builder *b, const Collective *collective, ReplicaGro
              groups.device_count);
   CollectiveKind kind = collective->kind;
   const char *count = kind == ALL_TO_ALL ? builder_format(b, ", split_count = %d : i64", groups.size) : "";
-  const char *attributes = builder_format(b, "%s%s, %s, channel_handle = #stablehlo.channel_handle<handle = 1, type = 0>",
-                                          forms[kind][1], count, groups_attribute(b, groups));
+  // With a channel of its own, a collective is never merged with an equal one.
+  const char *attributes = builder_format(b, "%s%s, %s, channel_handle = #stablehlo.channel_handle<handle = %d, type = 0>",
+                                          forms[kind][1], count, groups_attribute(b, groups), b->collectives.count + 1);
   bool reduces = kind == ALL_REDUCE || kind == REDUCE_SCATTER;
   Region *region = reduces ? region_reducing(b, collective->reduction, result.dtype) : NULL;
   return builder_emit_instruction(b, &(Instruction){forms[kind][0], attributes, VALS(x), {region}, 1, &result}).items[0];
@@ -61,8 +66,18 @@ static Val emit_for_host(Builder *b, Val x, Type result) {
   return results.items[0];
 }
 
+// A gather of weights depends on nothing that the program computes. XLA would be free to run all of them first, and to
+// merge the backward pass's with the forward pass's, and then every layer would be held whole at once.
+static Val after_last_product(Builder *b, Val x) {
+  if (!b->last_product) return x;
+  Type types[] = {val_type(x), val_type(b->last_product)};
+  Instruction barrier = {"stablehlo.optimization_barrier", NULL, VALS(x, b->last_product), {0}, 2, types};
+  return builder_emit_instruction(b, &barrier).items[0];
+}
+
 Val v_collective(Builder *b, Collective collective, ReplicaGroups groups, Val x) {
   REQUIRE_OR(ERR_INTERNAL, b, !b->region, "a collective lies within a branch or a loop");
+  if (collective.kind == ALL_GATHER) x = after_last_product(b, x);
   Type result = val_type(x);
   int64_t rows = val_extent(b, x, 0);
   if (collective.kind == ALL_GATHER) result.shape.dims[0] = size_const(b, rows * groups.size);

@@ -28,4 +28,6 @@ typedef struct Collective {
   int64_t input_count, output_count;
 } Collective;
 
+Val v_combine_by(Builder *b, ReduceKind reduction, Val x, Val y);
+// Its reduction must not be bitwise.
 Val v_collective(Builder *b, Collective collective, ReplicaGroups groups, Val x);

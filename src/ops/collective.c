@@ -55,20 +55,38 @@ static DType carrier_of(DType dtype) {
   return dtype_in(dtype, FLOAT8S) ? DTYPE_F32 : dtype;
 }
 
+static void combine_pair(Builder *b, const Val *x, const Val *y, Val *out, const void *reduction) {
+  *out = v_combine_by(b, *(const ReduceKind *)reduction, *x, *y);
+}
+
+// In place of a reduction: what each member would have added to this one's result, along a new first dimension.
+static Val fetch_all(Builder *b, Use use, Val x) {
+  Size members = size_const(b, use.groups.size);
+  bool scatters = use.collective.kind == REDUCE_SCATTER;
+  use.collective.kind = scatters ? ALL_TO_ALL : ALL_GATHER;
+  return exchange(b, &use, scatters ? v_split(b, x, 0, SHAPE(members, size_div(b, val_size(b, x, 0), members))) : v_unsqueeze(b, x, 0));
+}
+
+static Val reduce_locally(Builder *b, Use use, Val x) {
+  static const Combine identities[] = {[REDUCE_PRODUCT] = COMBINE_PRODUCT, [REDUCE_MIN] = COMBINE_MIN, [REDUCE_MAX] = COMBINE_MAX, [REDUCE_XOR] = COMBINE_SUM};
+  ReduceKind reduction = use.collective.reduction;
+  Val identity = v_identity(b, identities[reduction], val_dtype(x));
+  if (reduction == REDUCE_AND) identity = v_not(b, identity);
+  return v_reduce_with(b, VALS(fetch_all(b, use, x)), VALS(identity), DIM_BIT(0), combine_pair, &reduction).items[0];
+}
+
 static Val reduce(Builder *b, Use use, Val x) {
   DType dtype = val_dtype(x), carrier = carrier_of(dtype);
   ReduceKind reduction = use.collective.reduction;
-  bool averages = arg_bool(use.args, COLLECTIVE_AVERAGES);
-  bool is_defined = reduction >= REDUCE_AND ? dtype_is_integral(dtype) : reduction == REDUCE_SUM || !dtype_is_complex(dtype);
+  bool averages = arg_bool(use.args, COLLECTIVE_AVERAGES), is_bitwise = reduction >= REDUCE_AND;
+  bool is_defined = is_bitwise ? dtype_is_integral(dtype) : reduction == REDUCE_SUM || !dtype_is_complex(dtype);
   REQUIRE_OR(ERR_TYPE, b, is_defined && !(averages && dtype == DTYPE_BOOL),
              "the reduction %s is not defined for %s; choose another, or cast the tensor", reduction_name(use.args),
              dtype_name(dtype));
+  // XLA's collectives refuse bitwise reductions, and a TPU, which emulates 64 bits, is known only to add those.
+  if (is_bitwise || (reduction != REDUCE_SUM && dtype_size(carrier) == 8)) return reduce_locally(b, use, x);
   if (dtype == DTYPE_BOOL && reduction == REDUCE_SUM) use.collective.reduction = REDUCE_MAX;
-  // Flipping the top bit puts unsigned numbers in signed order.
-  bool flips = dtype == DTYPE_U64 && (reduction == REDUCE_MIN || reduction == REDUCE_MAX);
-  x = v_cast(b, x, carrier);
-  Val top = flips ? v_lowest(b, carrier) : NULL, y = exchange(b, &use, flips ? v_xor(b, x, top) : x);
-  if (flips) y = v_xor(b, y, top);
+  Val y = exchange(b, &use, v_cast(b, x, carrier));
   if (averages) {
     y = v_widen(b, dtype == DTYPE_U64 ? v_cast(b, y, dtype) : y);
     y = v_div(b, y, v_like(b, y, use.groups.size));
@@ -80,16 +98,14 @@ static Val is_root(Builder *b, Args *args) {
   return v_eq(b, arg_as(args, COLLECTIVE_RANK, DTYPE_I32), v_int(b, DTYPE_I32, arg_int(args, COLLECTIVE_ROOT)));
 }
 
-// A TPU has no broadcast, so the others add nothing to the root's data. Floats are added as bits, which keeps them
-// exact. Those that are too wide for a TPU to reinterpret are added to -0, which keeps their sign.
+// A TPU has no broadcast, so the others add zeros to the root's data. Floats are added as bits, which keeps them exact.
+// It cannot reinterpret the widest, so for those everything is fetched.
 static Val take_roots(Builder *b, Use use, Val x) {
   DType dtype = val_dtype(x);
-  bool as_bits = dtype_is_float(dtype) && dtype != DTYPE_F64;
-  if (as_bits) x = v_bitcast(b, x, dtype == DTYPE_F32 ? DTYPE_I32 : dtype_unsigned(dtype));
-  Val nothing = dtype_is_integral(val_dtype(x)) ? v_like(b, x, 0) : v_float(b, dtype_real(dtype), -0.0);
-  if (dtype_is_complex(dtype)) nothing = v_complex(b, nothing, nothing);
-  Val y = reduce(b, use, v_select(b, is_root(b, use.args), x, nothing));
-  return as_bits ? v_bitcast(b, y, dtype) : y;
+  if (dtype == DTYPE_F64 || dtype_is_complex(dtype))
+    return v_pick(b, fetch_all(b, use, x), 0, arg_int(use.args, COLLECTIVE_ROOT));
+  if (dtype_is_float(dtype)) x = v_bitcast(b, x, dtype == DTYPE_F32 ? DTYPE_I32 : dtype_unsigned(dtype));
+  return v_bitcast(b, reduce(b, use, v_keep(b, is_root(b, use.args), x)), dtype);
 }
 
 // The input as the members' results, one after another along dimension 0.

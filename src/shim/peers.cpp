@@ -106,7 +106,7 @@ bool Peers::compare(Fingerprint own, double timeout) const {
 
 void Peers::exchange(const Collective &collective, const void *input, void *output, double timeout) const {
   using Op = c10d::ReduceOp;
-  static constexpr Op::RedOpType kOps[] = {Op::SUM, Op::PRODUCT, Op::MIN, Op::MAX, Op::BAND, Op::BOR, Op::BXOR};
+  static constexpr Op::RedOpType kOps[] = {Op::SUM, Op::PRODUCT, Op::MIN, Op::MAX};
   at::ScalarType dtype = scalar_type(collective.dtype);
   at::Tensor from = at::from_blob(const_cast<void *>(input), collective.input_count, dtype);
   at::Tensor to = at::from_blob(output, collective.output_count, dtype);

@@ -5,6 +5,8 @@
 #include <pybind11/stl.h>
 #include <torch/csrc/utils/pybind.h>
 
+#include <torch/csrc/distributed/c10d/reducer_timer.hpp>
+
 #include "shim/peers.h"
 #include "shim/recording.h"
 
@@ -410,6 +412,13 @@ class Backend final : public c10d::Backend {
   std::atomic<uint64_t> call_count_ = 0;
   std::optional<std::vector<Work>> coalesced_;
 };
+
+// DDP warns of a device that has no timer. Asking ours for times would make it wait.
+struct Untimed final : c10d::Timer {
+  explicit Untimed(c10::Device) {}
+  std::optional<int64_t> measureDifference(Event, Event) override { return std::nullopt; }
+};
+const bool kHasTimer = (c10d::TimerRegistry()->Register(kDevice.type(), [](c10::Device device) { return std::make_unique<Untimed>(device); }), true);
 
 py::object next_meeting_in_doubt(double seconds) {
   MeetingReport report;

@@ -1,6 +1,6 @@
 """Programs that run as the ranks of a job, and the means to start them. All of their traffic stays on loopback.
 
-`torchrun --nproc-per-node 2 -m tests.ranks.collectives 'all_reduce*'` runs some of one module's cases by hand.
+`torchrun --nproc-per-node 2 -m tests.ranks.collectives 'each*'` runs some of one module's cases by hand.
 """
 
 import contextlib
@@ -20,6 +20,7 @@ from tests import ROOT
 ENVIRONMENT = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "MASTER_ADDR": "127.0.0.1"}
 # Most of a test's time would otherwise go to optimizing programs that run a few times.
 QUICK_COMPILES = {"XLA_FLAGS": "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"}
+SECONDS_TO_OUTLIVE_A_FAILURE = 30
 
 
 def free_port():
@@ -40,9 +41,10 @@ def run_together(commands, timeout=900):
             stack.callback(_end, process)
             processes.append(process)
         deadline = time.monotonic() + timeout
-        for process in processes:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(max(deadline - time.monotonic(), 0))
+        while None in (statuses := [process.poll() for process in processes]) and time.monotonic() < deadline:
+            time.sleep(0.1)
+            if any(statuses):
+                deadline = min(deadline, time.monotonic() + SECONDS_TO_OUTLIVE_A_FAILURE)
         for log in logs:
             log.seek(0)
         return [
@@ -62,10 +64,10 @@ def _end(process):
         process.wait()
 
 
-def run_ranks(count, module, *arguments, **variables):
+def run_ranks(count, *program, **variables):
     """Starts the ranks with no launcher, which would end the others as soon as one had failed."""
     shared = {"WORLD_SIZE": count, "MASTER_PORT": free_port(), **variables}
-    command = [sys.executable, "-m", f"tests.ranks.{module}", *arguments]
+    command = [sys.executable, *program]
     return run_together([(command, {"RANK": rank, "LOCAL_RANK": rank, **shared}) for rank in range(count)])
 
 

@@ -50,12 +50,14 @@ def strided(tensor):
 
 
 @case
-def all_reduce_with_each_op(m):
+def each_reduction(m):
     for name, combine in REDUCTIONS.items():
         for dtype in (torch.int64, torch.uint8, torch.bool, *(() if name[0] == "B" else (torch.float32, torch.bfloat16))):
-            parts, own = m.data(3, 5, dtype=dtype)
+            parts, own = m.data(m.size, 5, dtype=dtype)
+            scattered, expected = m.empty(5, dtype=dtype), functools.reduce(combine, parts)
+            dist.reduce_scatter_single(scattered, own, getattr(ReduceOp, name), m.group)
             dist.all_reduce(own, getattr(ReduceOp, name), m.group)
-            assert_same(own, functools.reduce(combine, parts), rtol=0, atol=0)
+            assert_same((own, scattered), (expected, expected[m.rank]), rtol=0, atol=0)
     parts, own = m.data(3, 5)
     dist.all_reduce(own, ReduceOp.AVG, m.group)
     assert_same(own, sum(parts) / m.size)
@@ -293,9 +295,10 @@ def apart_bad_arguments(m):
 
 
 def sub_groups():
-    """The world, its halves by parity with their ranks reversed, and one that does not divide it."""
+    """The world's halves by parity, backwards, then irregular groups: on the host one that does not divide it."""
     count = dist.get_world_size()
-    lists = [list(range(count))[first::2][::-1] for first in (0, 1)] + [[2, 0, 1]] * (count > 3)
+    lists = [list(range(count))[first::2][::-1] for first in (0, 1)]
+    lists += [[3, 0], [2, 0, 1] if torch.tpu.runtime() == "host" else [2, 0, 3, 1]] if count == 4 else []
     groups = [dist.new_group(ranks, sort_ranks=False) for ranks in lists]
     return [group for group in groups if group != dist.GroupMember.NON_GROUP_MEMBER]
 

@@ -32,7 +32,9 @@ PJRT_Client *host_client(void) {
 
 static PJRT_Error *create_host_client(void) {
   RULE(is_initialized && !client, "a client needs an initialized plugin, and a device that no other holds");
-  PJRT_Client_Create_Args create = {0};
+  static const char name[] = "cpu_device_count";
+  PJRT_NamedValue count = {PJRT_NamedValue_STRUCT_SIZE, NULL, name, strlen(name), PJRT_NamedValue_kInt64, .int64_value = slice_size(), .value_size = 1};
+  PJRT_Client_Create_Args create = {.create_options = &count, .num_options = slice_size() > 1};
   PJRT_Error *error = HOST_CALL(Client_Create, &create);
   client = create.client;
   return error;
@@ -93,12 +95,32 @@ static PJRT_Error *device_kind(PJRT_DeviceDescription_Kind_Args *args) {
   return NULL;
 }
 
-// The CPU plugin offers several devices, of which a TPU's process sees one.
+// The CPU plugin offers several devices even if it is asked for none.
 static PJRT_Error *devices(PJRT_Client_Devices_Args *args) {
   SIZED(PJRT_Client_Devices_Args, args);
   PJRT_Error *error = HOST_CALL(Client_Devices, args);
-  args->num_devices = 1;
+  args->num_devices = (size_t)slice_size();
   return error;
+}
+
+static PJRT_Error *addressable_devices(PJRT_Client_AddressableDevices_Args *args) {
+  SIZED(PJRT_Client_AddressableDevices_Args, args);
+  PJRT_Error *error = HOST_CALL(Client_AddressableDevices, args);
+  args->addressable_devices += slice_own_place();
+  args->num_addressable_devices = 1;
+  return error;
+}
+
+// The chips lie in two columns.
+static PJRT_Error *attributes(PJRT_DeviceDescription_Attributes_Args *args) {
+  SIZED(PJRT_DeviceDescription_Attributes_Args, args);
+  static int64_t coordinates[3];
+  static const PJRT_NamedValue named = {PJRT_NamedValue_STRUCT_SIZE, NULL, "coords", 6, PJRT_NamedValue_kInt64List, .int64_array_value = coordinates, .value_size = 3};
+  coordinates[0] = slice_own_place() % 2;
+  coordinates[1] = slice_own_place() / 2;
+  args->attributes = &named;
+  args->num_attributes = 1;
+  return NULL;
 }
 
 // An offline compile has no client, but the CPU plugin needs one.
@@ -118,10 +140,8 @@ static PJRT_Error *create_topology(PJRT_TopologyDescription_Create_Args *args) {
     host_client();                                              \
     return HOST_CALL(Name, args);                               \
   }
-FORWARDS(Client_AddressableDevices)
 FORWARDS(Device_GetDescription)
 FORWARDS(DeviceDescription_Id)
-FORWARDS(DeviceDescription_Attributes)
 FORWARDS(TopologyDescription_GetDeviceDescriptions)
 
 __attribute__((visibility("default"))) const PJRT_Api *GetPjrtApi(void) {  // NOLINT(readability-identifier-naming)
@@ -138,10 +158,10 @@ __attribute__((visibility("default"))) const PJRT_Api *GetPjrtApi(void) {  // NO
                    .PJRT_Client_Destroy = destroy,
                    .PJRT_Client_PlatformName = platform_name,
                    .PJRT_Client_Devices = devices,
-                   .PJRT_Client_AddressableDevices = forward_Client_AddressableDevices,
+                   .PJRT_Client_AddressableDevices = addressable_devices,
                    .PJRT_Device_GetDescription = forward_Device_GetDescription,
                    .PJRT_DeviceDescription_Id = forward_DeviceDescription_Id,
-                   .PJRT_DeviceDescription_Attributes = forward_DeviceDescription_Attributes,
+                   .PJRT_DeviceDescription_Attributes = attributes,
                    .PJRT_DeviceDescription_Kind = device_kind,
                    .PJRT_TopologyDescription_Create = create_topology,
                    .PJRT_TopologyDescription_GetDeviceDescriptions = forward_TopologyDescription_GetDeviceDescriptions};

@@ -1,6 +1,7 @@
 // events.c: the thread on which all work completes.
 #include <stdlib.h>
 #include <time.h>
+#include <unistd.h>
 
 #include "strict.h"
 
@@ -86,6 +87,14 @@ PJRT_Event *event_after(PJRT_Event *host_event, Finish finish, void *context) {
   pthread_mutex_unlock(&strict_mutex);
   return event;
 }
+
+static PJRT_Error *hang(PJRT_Error *error, void *unused) {
+  (void)unused;
+  while (pause()) continue;
+  return error;
+}
+
+void events_stall(void) { event_after(NULL, hang, NULL); }
 
 static PJRT_Error *destroy(PJRT_Event_Destroy_Args *args) {
   SIZED(PJRT_Event_Destroy_Args, args);

@@ -14,6 +14,7 @@ typedef struct {
   PJRT_Executable *unloaded;
   size_t parameter_count;
   char *donors;
+  Peers peers;
 } Program;
 
 struct PJRT_Executable {
@@ -63,11 +64,11 @@ static PJRT_Error *close_program(void *handle) {
 }
 
 // Takes the donors.
-static void *adopt(PJRT_LoadedExecutable *loaded, size_t parameter_count, char *donors) {
+static void *adopt(PJRT_LoadedExecutable *loaded, size_t parameter_count, char *donors, Peers peers) {
   PJRT_LoadedExecutable_GetExecutable_Args unloaded = {.loaded_executable = loaded};
   RULE(!HOST_CALL(LoadedExecutable_GetExecutable, &unloaded), "the CPU plugin lost an executable");
   Program *program = allocate(sizeof *program);
-  *program = (Program){0, loaded, unloaded.executable, parameter_count, donors};
+  *program = (Program){0, loaded, unloaded.executable, parameter_count, donors, peers};
   return open_program(program);
 }
 
@@ -129,7 +130,7 @@ static PJRT_Error *compile_program(const PJRT_Program *program, const char *opti
   if (error) return error;
   size_t count;
   char *donors = find_donors(program, &count);
-  *out = adopt(compile.executable, count, donors);
+  *out = adopt(compile.executable, count, donors, slice_peers(program->code, program->code_size));
   return NULL;
 }
 
@@ -164,19 +165,20 @@ static void delete_serialized(PJRT_SerializedExecutable *serialized) {
   free(serialized->bytes);
 }
 
-// The magic, the count of parameters, the donors, and the CPU plugin's bytes.
+// The magic, the peers, the count of parameters, the donors, and the CPU plugin's bytes.
 static PJRT_Error *serialize(PJRT_Executable_Serialize_Args *args) {
   SIZED(PJRT_Executable_Serialize_Args, args);
   const Program *program = program_of(args->executable);
   PJRT_Executable_Serialize_Args own = {.executable = program->unloaded};
   PJRT_Error *error = HOST_CALL(Executable_Serialize, &own);
   if (error) return error;
-  args->serialized_bytes_size = sizeof MAGIC + sizeof(size_t) + program->parameter_count + own.serialized_bytes_size;
+  args->serialized_bytes_size = sizeof MAGIC + sizeof program->peers + sizeof(size_t) + program->parameter_count + own.serialized_bytes_size;
   args->serialized_executable = handle_open(HANDLE_BYTES, sizeof(PJRT_SerializedExecutable));
   args->serialized_executable_deleter = delete_serialized;
   char *at = args->serialized_executable->bytes = allocate(args->serialized_bytes_size);
   args->serialized_bytes = at;
-  at = mempcpy(mempcpy(at, MAGIC, sizeof MAGIC), &program->parameter_count, sizeof(size_t));
+  at = mempcpy(mempcpy(at, MAGIC, sizeof MAGIC), &program->peers, sizeof program->peers);
+  at = mempcpy(at, &program->parameter_count, sizeof(size_t));
   memcpy(mempcpy(at, program->donors, program->parameter_count), own.serialized_bytes, own.serialized_bytes_size);
   own.serialized_executable_deleter(own.serialized_executable);
   return NULL;
@@ -187,14 +189,16 @@ static PJRT_Error *deserialize(PJRT_Executable_DeserializeAndLoad_Args *args) {
   const char *bytes = args->serialized_executable;
   if (setting("STRICT_TPU_REFUSES_LOADS", 0) || memcmp(bytes, MAGIC, sizeof MAGIC) != 0)
     return make_error(PJRT_Error_Code_INVALID_ARGUMENT, "the executable is for another topology");
-  size_t count, skipped = sizeof MAGIC + sizeof count;
-  memcpy(&count, bytes + sizeof MAGIC, sizeof count);
+  Peers peers;
+  size_t count, skipped = sizeof MAGIC + sizeof peers + sizeof count;
+  memcpy(&peers, bytes + sizeof MAGIC, sizeof peers);
+  memcpy(&count, bytes + sizeof MAGIC + sizeof peers, sizeof count);
   PJRT_Executable_DeserializeAndLoad_Args own = *args;
   own.serialized_executable += skipped + count;
   own.serialized_executable_size -= skipped + count;
   PJRT_Error *error = HOST_CALL(Executable_DeserializeAndLoad, &own);
   if (!error)
-    args->loaded_executable = adopt(own.loaded_executable, count, memcpy(allocate(count), bytes + skipped, count));
+    args->loaded_executable = adopt(own.loaded_executable, count, memcpy(allocate(count), bytes + skipped, count), peers);
   return error;
 }
 
@@ -258,7 +262,15 @@ static PJRT_Error *execute(PJRT_LoadedExecutable_Execute_Args *args) {
   PJRT_LoadedExecutable_Execute_Args own = *args;
   own.executable = program->loaded;
   own.argument_lists = (PJRT_Buffer *const *const *)&used;
-  RULE(!HOST_CALL(LoadedExecutable_Execute, &own), "the CPU plugin refused a launch");
+  uint64_t peers = program->peers.of[slice_own_place() % MOST_DEVICES];
+  bool hangs = peers && setting("STRICT_TPU_HANGS", 0);
+  if (hangs) events_stall();
+  PJRT_LoadedExecutable_AddressableDevices_Args spanned = {.executable = program->loaded};
+  RULE(!HOST_CALL(LoadedExecutable_AddressableDevices, &spanned), "the CPU plugin lost a program's devices");
+  if (spanned.num_addressable_devices > 1)
+    slice_execute(own, hangs ? 0 : peers, count);
+  else
+    RULE(!HOST_CALL(LoadedExecutable_Execute, &own), "the CPU plugin refused a launch");
   for (size_t i = 0; i < args->num_args; i++) used[i] = inputs[i];
   for (size_t i = 0; i < count; i++)
     buffer_use(used[args->num_args + i] = outputs[i] = buffer_wrap(outputs[i], sizes[i]));

@@ -7,6 +7,9 @@
 //   STRICT_TPU_START_ERROR   a message with which creating a client fails, once
 //   STRICT_TPU_REFUSES_LOADS 1 refuses every serialized executable
 //   STRICT_TPU_REPORT        a file to which the client's start and end are appended
+//   STRICT_TPU_SLICE_DEVICES the devices of its slice, each of which has a process
+//   STRICT_TPU_SLICE_FOLDER  a folder that those processes share
+//   STRICT_TPU_HANGS         1, whenever it is set, keeps launches with collectives from ever completing
 #pragma once
 
 #include <pjrt_c_api.h>
@@ -54,6 +57,8 @@ PJRT_Error *adopt_error(PJRT_Error *error);
 // the host event's error, and returns the event's. The host event is taken, and may be NULL.
 typedef PJRT_Error *(*Finish)(PJRT_Error *error, void *context);
 PJRT_Event *event_after(PJRT_Event *host_event, Finish finish, void *context);
+// No later event completes.
+void events_stall(void);
 void events_install(PJRT_Api *api);
 
 // Buffers (buffers.c). The memory of one lasts until it is destroyed and the work that uses it has completed.
@@ -72,6 +77,18 @@ void buffer_release(PJRT_Buffer *buffer);
 PJRT_Buffer *buffer_wrap(PJRT_Buffer *host_buffer, int64_t bytes);
 int64_t tiled_bytes(PJRT_Buffer_Type type, const int64_t *dims, size_t rank);
 void buffers_install(PJRT_Api *api);
+
+// The slice (slice.c). Places are in the client's list of devices, and sets of them have a bit for each.
+int slice_size(void);
+int slice_own_place(void);
+// For each device, those on whose arguments its results depend; none in a program without collectives.
+enum { MOST_DEVICES = 16 };
+typedef struct {
+  uint64_t of[MOST_DEVICES];
+} Peers;
+Peers slice_peers(const char *text, size_t length);
+// Takes the CPU plugin's arguments for this device, and waits for the peers.
+void slice_execute(PJRT_LoadedExecutable_Execute_Args launch, uint64_t peers, size_t output_count);
 
 // Programs (programs.c).
 PJRT_Client *host_client(void);

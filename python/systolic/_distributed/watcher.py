@@ -46,6 +46,7 @@ class Roll:
     def __init__(self, store: dist.Store, name: str, ranks: list[int], own: int) -> None:
         self._store, self._name, self._ranks, self._own = store, name, ranks, ranks[own]
         self._announced: dict[str, Any] = {"sequence": 0}
+        self.has_lost_store = False
         store.set_timeout(_STORE_TIMEOUT)
         store.multi_set([f"at/{self._own}", f"lines/{self._own}"], [json.dumps(self._announced), "[]"])
 
@@ -154,18 +155,21 @@ def _run() -> None:
 
 
 def _judge(meeting: Meeting) -> str | None:
+    rolls = [(_rolls[group], sequence) for group, sequence in meeting.sequences.items()]
+    verdict = None
     try:
-        verdicts = (_rolls[group].call(meeting, sequence) for group, sequence in meeting.sequences.items())
-        verdict = next(filter(None, verdicts), None)
-        for group in meeting.sequences if verdict else ():
-            verdict = _rolls[group].publish(verdict or "")
-    except RuntimeError as error:
-        if not meeting.trouble and meeting.waited < meeting.timeout:
-            time.sleep(min(_GRACE_SECONDS, meeting.timeout - meeting.waited))
-            return None
-        cause = meeting.trouble or f"it timed out, and so did the store, which is usually rank 0's ({error})"
-        return f"{_title(meeting)} failed: {cause}"
-    return verdict
+        if not any(roll.has_lost_store for roll, _ in rolls):
+            verdict = next(filter(None, (roll.call(meeting, sequence) for roll, sequence in rolls)), None)
+            for roll, _ in rolls:
+                verdict = verdict and roll.publish(verdict)
+            return verdict
+    except RuntimeError:
+        for roll, _ in rolls:
+            roll.has_lost_store = True
+    if verdict or (not meeting.trouble and meeting.waited < meeting.timeout):
+        return verdict
+    cause = meeting.trouble or "it timed out, and the group's store is gone, so rank 0 has probably died or left"
+    return f"{_title(meeting)} failed: {cause}"
 
 
 def _stop(thread: threading.Thread) -> None:

@@ -10,7 +10,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from systolic import _C
 from systolic._offline import sites
@@ -38,6 +40,10 @@ def trace(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, A
     """A step that gives an optimizer its state is recorded a second time, since that is the step that repeats."""
     optimizers = reach(function, args, kwargs).optimizers
     with contextlib.ExitStack() as stack:
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            from systolic._distributed import groups
+
+            stack.enter_context(groups.recording_fake_groups())
         for optimizer in optimizers:
             stack.enter_context(_with_own_state(optimizer))
         sizes = [len(optimizer.state) for optimizer in optimizers]
@@ -74,42 +80,67 @@ def _trace_without_reads(function: Callable[..., Any], args: Sequence[Any], kwar
         return _trace_once(function, args, kwargs)
     except _C.NeedsDataError:
         # Libraries that peek at a tensor to take a short cut, as Transformers does with masks, don't when compiled.
-        earlier, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, True
-        try:
+        with _seeming_compiled():
             return _trace_once(function, args, kwargs)
-        finally:
-            torch.compiler._is_compiling_flag = earlier
+
+
+@contextlib.contextmanager
+def _seeming_compiled() -> Iterator[None]:
+    """But not to optimizers, which would then pass their step sizes as tensors, and DTensor refuses those."""
+
+    def setter(flag: bool) -> Callable[..., None]:
+        return lambda *_: setattr(torch.compiler, "_is_compiling_flag", flag)
+
+    with contextlib.ExitStack() as stack:
+        stack.callback(setter(torch.compiler._is_compiling_flag))
+        stack.enter_context(register_optimizer_step_pre_hook(setter(False)))
+        stack.enter_context(register_optimizer_step_post_hook(setter(True)))
+        setter(True)()
+        yield
 
 
 def _trace_once(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Trace:
     before = reach(args, kwargs, function)
     tensors = _bound_for_device(before, reach_of_arguments=pytree.tree_leaves((args, kwargs)))
+    wrappers = [tensor for tensor in tensors if is_traceable_wrapper_subclass(tensor)]
+    tensors = [tensor for tensor in tensors if not is_traceable_wrapper_subclass(tensor)]
+    wholes = _whole_storages(tensors)
     snapshots = [(container, container.copy()) for container in before.containers if _can_restore(container)]
 
     def run(placeholders: list[torch.Tensor]) -> list[torch.Tensor]:
         given = {_storage_of(placeholder) for placeholder in placeholders}
 
         def is_new(thing: object) -> bool:
+            if is_traceable_wrapper_subclass(thing):
+                return any(map(is_new, _parts_of(thing)))
             return isinstance(thing, torch.Tensor) and thing.device.type == "tpu" and _storage_of(thing) not in given
 
-        with _standing_in(tensors, placeholders):
+        stand_ins = [*_views_like(tensors, wholes, placeholders), *map(_wrapper_on_device, wrappers)]
+        with _standing_in([*tensors, *wrappers], stand_ins):
             try:
                 after = reach(function(*args, **kwargs), args, kwargs, function).tensors
                 grads = [tensor.grad for tensor in after if tensor.is_leaf]
                 # What is returned, or left in a place from which it can be read, must be computed.
-                results = [tensor.detach() for tensor in (*after, *grads) if tensor is not None and is_new(tensor)]
+                parts = [part for tensor in (*after, *grads) if tensor is not None for part in _parts_of(tensor)]
+                # FSDP keeps the tensors of gathered weights, but frees their storage.
+                results = [part.detach() for part in parts if is_new(part) and part.untyped_storage().nbytes()]
                 for optimizer in before.optimizers:
                     optimizer.state = _copy_state(optimizer, _blank_like, is_new)
-                return results
-            finally:
-                _restore(snapshots, is_new)
+            except BaseException:
+                _restore(snapshots, None)
+                raise
+            # FSDP's notes of what it has gathered must go back together with its tensors.
+            own = {id(vars(optimizer)) for optimizer in before.optimizers}
+            _restore(snapshots, is_new)
+            _restore([each for each in snapshots if wrappers and id(each[0]) not in own], None)
+            return results
 
     _compiled_graphs.clear()
     _C.enter(is_offline=True)
     try:
         # No data is needed to draw a random number, and none may be used up.
         with torch.random.fork_rng(devices=[]):
-            recorded = _C.Recorded(run, [_blank_like(tensor) for tensor in tensors])
+            recorded = _C.Recorded(run, [_blank_like(whole) for whole in wholes.values()])
     except RuntimeError as error:
         if "meta" in str(error) and "device" in str(error):
             error.add_note("If that is a weight which the function finds by other means, pass its model in `args`.")
@@ -132,11 +163,47 @@ def _bound_for_device(found: Reach, reach_of_arguments: list[Any]) -> list[torch
     return [tensor for tensor in chosen if not isinstance(tensor, torch._subclasses.FakeTensor)]
 
 
+def _parts_of(tensor: Any) -> list[torch.Tensor]:
+    """The plain tensors within one such as a DTensor."""
+    if not is_traceable_wrapper_subclass(tensor):
+        return [tensor] if isinstance(tensor, torch.Tensor) else []
+    return [part for name in tensor.__tensor_flatten__()[0] for part in _parts_of(getattr(tensor, name))]
+
+
+def _whole_storages(tensors: list[torch.Tensor]) -> dict[int, torch.Tensor]:
+    """What needs a placeholder: by its storage, a tensor that others are views of, and by its id, any other."""
+    covering: dict[int, torch.Tensor] = {}
+    for tensor in sorted(tensors, key=torch.Tensor.dim):
+        if tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes():
+            covering[_storage_of(tensor)] = tensor
+    wholes = {}
+    for tensor in tensors:
+        whole = covering.get(_storage_of(tensor))
+        is_view = whole is not None and whole.dtype == tensor.dtype and tensor.numel() > 0
+        wholes[_storage_of(tensor) if is_view else id(tensor)] = whole if whole is not None and is_view else tensor
+    return wholes
+
+
+def _views_like(
+    tensors: list[torch.Tensor], wholes: dict[int, torch.Tensor], placeholders: list[torch.Tensor]
+) -> Iterator[torch.Tensor]:
+    by_key = dict(zip(wholes, placeholders, strict=True))
+    for tensor in tensors:
+        if id(tensor) in by_key:
+            yield by_key[id(tensor)].detach()
+        else:
+            yield by_key[_storage_of(tensor)].as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).detach()
+
+
+def _wrapper_on_device(wrapper: torch.Tensor) -> torch.Tensor:
+    return torch.Tensor._make_wrapper_subclass(type(wrapper), wrapper.shape, wrapper.stride(), dtype=wrapper.dtype, device="tpu:0")
+
+
 @contextlib.contextmanager
-def _standing_in(tensors: list[torch.Tensor], placeholders: list[torch.Tensor]) -> Iterator[None]:
+def _standing_in(tensors: list[torch.Tensor], stand_ins: list[torch.Tensor]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        for tensor, placeholder in zip(tensors, placeholders, strict=True):
-            stand_in = placeholder.detach().requires_grad_(tensor.requires_grad)
+        for tensor, stand_in in zip(tensors, stand_ins, strict=True):
+            stand_in.requires_grad_(tensor.requires_grad)
             torch._C._swap_tensor_impl(tensor, stand_in)
             stack.callback(torch._C._swap_tensor_impl, tensor, stand_in)
         yield
@@ -146,12 +213,12 @@ def _can_restore(container: object) -> bool:
     return type(container).__module__ in ("builtins", "collections")
 
 
-def _restore(snapshots: list[tuple[Any, Any]], is_new: Callable[[object], bool]) -> None:
-    """Undoes each change that left a recorded tensor, which has no data, in one of the user's objects."""
+def _restore(snapshots: list[tuple[Any, Any]], is_unwanted: Callable[[object], bool] | None) -> None:
+    """Undoes each change that left an unwanted thing in one of the user's objects, or with None every change."""
     for container, saved in snapshots:
         old = set(map(id, _items(saved)))
         added = [item for item in _items(container) if id(item) not in old]
-        if any(map(is_new, pytree.tree_leaves(added))):
+        if is_unwanted is None or any(map(is_unwanted, pytree.tree_leaves(added))):
             container.clear()
             (container.update if isinstance(container, dict) else container.extend)(saved)
 
@@ -161,7 +228,7 @@ def _items(container: Any) -> list[Any]:
 
 
 def _blank_like(tensor: torch.Tensor) -> torch.Tensor:
-    return torch.empty_like(tensor, device="meta", requires_grad=False)
+    return torch.empty_like(tensor.detach(), device="meta")
 
 
 def _storage_of(tensor: torch.Tensor) -> int:

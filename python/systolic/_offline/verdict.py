@@ -19,7 +19,7 @@ _SIZE = r"([\d.]+)([KMGTP]?)"
 
 def judge(trace: Trace, target: str) -> Report:
     """Raises RuntimeError if libtpu refuses the program for any reason but its size."""
-    job = _C.OfflineJob(trace.recorded.stablehlo(_C.PRINT_LOCATED), target)
+    job = _C.OfflineJob(trace.recorded.stablehlo(_C.PRINT_LOCATED), target, trace.recorded.device_count())
     chip = next(chip for chip in _chips.CHIPS if chip.target == job.chip)
     reply = _interruptibly(job.analyze)
     if "failure" in reply:

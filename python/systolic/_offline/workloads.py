@@ -28,6 +28,18 @@ class Workload:
             "inputs": {name: list(tensor.shape) for name, tensor in self.inputs.items()},
         }
 
+    def shard(self, count: int) -> None:
+        """Applies FSDP2 to each of the model's repeated layers and to the rest, as the first of that many fake ranks."""
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.fsdp import fully_shard
+        from torch.testing._internal.distributed.fake_pg import FakeStore
+
+        torch.distributed.init_process_group("fake", rank=0, world_size=count, store=FakeStore())
+        mesh = init_device_mesh("tpu", (count,))
+        lists = [module for module in self.model.modules() if isinstance(module, torch.nn.ModuleList)]
+        for module in [*(layer for layers in reversed(lists) for layer in layers if _is_called(layer)), self.model]:
+            fully_shard(module, mesh=mesh)
+
     def forward_pass(self) -> Callable[[], object]:
         """It returns all that the model does, a cache of keys and values included."""
         self.model.eval()
@@ -56,6 +68,10 @@ class Workload:
             return loss
 
         return step
+
+
+def _is_called(module: torch.nn.Module) -> bool:
+    return type(module).forward is not torch.nn.Module.forward
 
 
 def build(name: str, batch: int, length: int | None, dtype: torch.dtype) -> Workload:

@@ -1,6 +1,8 @@
 """Tell whether a Hugging Face model fits on a TPU, and estimate its speed, with no TPU and no weights."""
 
 import argparse
+import contextlib
+import functools
 import json
 import os
 import sys
@@ -20,7 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("model", help="a model's name on the hub, its folder, or its config.json")
     add("--target", action="extend", nargs="+", help="one or more, such as v5e-1,v6e-1 (default: v6e-1)")
     add("--train", action="store_true", help="a training step with AdamW, and not a forward pass")
-    add("--batch", type=_positive, default=1, help="default: 1")
+    add("--fsdp", action="store_true", help="shard the model over all of a target's devices, with FSDP2")
+    add("--batch", type=_positive, default=1, help="for each device (default: 1)")
     add("--length", type=_positive, help="tokens (default: 1024, or as many as the model takes)")
     add("--dtype", type=_dtype_name, default="bfloat16", help="of the weights: bfloat16 (default), float16 or float32")
     add("--json", action="store_true", help="print the reports as JSON")
@@ -44,7 +47,7 @@ def run(arguments: argparse.Namespace) -> None:
     os.environ["TORCH_TPU_PLATFORM"] = "host"
     import torch
 
-    from systolic import _runtime
+    from systolic import _C, _runtime
     from systolic._offline import tracing, verdict, workloads
     from systolic.tpu.offline import checked_target
 
@@ -53,19 +56,30 @@ def run(arguments: argparse.Namespace) -> None:
     if not names:
         raise ValueError("--target needs a name, such as v6e-1")
     targets = list(dict.fromkeys(map(checked_target, names)))
-    workload = workloads.build(arguments.model, arguments.batch, arguments.length, getattr(torch, arguments.dtype))
-    trace = tracing.trace(workload.training_step() if arguments.train else workload.forward_pass(), (), {})
+
+    @functools.cache
+    def traced(device_count: int) -> tuple[dict[str, Any], tracing.Trace]:
+        workload = workloads.build(arguments.model, arguments.batch, arguments.length, getattr(torch, arguments.dtype))
+        with contextlib.ExitStack() as stack:
+            if device_count > 1:
+                workload.shard(device_count)
+                stack.callback(torch.distributed.destroy_process_group)
+            step = workload.training_step() if arguments.train else workload.forward_pass()
+            return workload.facts(), tracing.trace(step, (), {})
+
     reports = []
     for target in targets:
+        model_facts, trace = traced(_C.OfflineJob("", target).target_device_count if arguments.fsdp else 1)
         if sys.stderr.isatty():
             print(f"Compiling for {target}; a large model takes minutes", file=sys.stderr)
         reports.append(verdict.judge(trace, target))
 
     facts: dict[str, Any] = {
         "model": arguments.model,
-        **workload.facts(),
+        **model_facts,
         "dtype": arguments.dtype,
         "train": arguments.train,
+        "fsdp": arguments.fsdp,
     }
     if arguments.json:
         print(json.dumps({**facts, "reports": [report.to_dict() for report in reports]}, indent=2))
@@ -75,10 +89,11 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _heading(facts: dict[str, Any]) -> str:
     work = "a training step with AdamW" if facts["train"] else "a forward pass"
+    scope = "each device of a slice, with FSDP2" if facts["fsdp"] else "one device"
     inputs = ", ".join(f"{name} {shape}" for name, shape in facts["inputs"].items())
     return (
         f"{facts['architecture']}, {facts['parameters']:,} parameters in {facts['dtype']}: {work} on {inputs}\n"
-        "Compiled by libtpu for one device, and not run. Times are estimates."
+        f"Compiled by libtpu for {scope}, and not run. Times are estimates."
     )
 
 

@@ -109,6 +109,9 @@ def compile(  # noqa: A001
     `fn` is a module or any function, such as a training step that calls `backward` and an optimizer. Its tensors may be
     on "meta", the CPU or the device, and none is changed. With `cache`, what `torch.compile` makes of it is put in the
     cache, for a machine that has such a chip.
+
+    A step with collectives is compiled for the whole target. PyTorch's fake process group, with a rank for each of
+    its devices, lets one process do that.
     """
     from systolic._offline import tracing, verdict
 
@@ -119,6 +122,8 @@ def compile(  # noqa: A001
     args, kwargs = (args,) if isinstance(args, torch.Tensor) else tuple(args), dict(kwargs or {})
     target = checked_target(target)
     trace = tracing.trace(fn, args, kwargs)
+    if cache and trace.recorded.device_count():
+        raise ValueError("only programs for one device can be cached ahead, but fn has collectives; leave out cache")
     report = verdict.judge(trace, target)
     if cache and report.fits:
         for program in trace.compiled_graphs or tracing.trace(torch.compile(fn), args, kwargs).compiled_graphs:

@@ -1,0 +1,214 @@
+"""tpu_dist, with real processes. The programs that they run are in tests/ranks."""
+
+import itertools
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch.tpu.distributed import topology_aware_mesh
+
+from systolic._distributed.groups import replica_groups
+from tests import ROOT
+from tests.fake_machine import FakeMachine
+from tests.ranks import assert_passed, run_ranks, run_together, torchrun
+from tests.support import needs_libtpu, run_python
+
+# `make distributed` runs every case of training on every layout of processes.
+IS_THOROUGH = bool(os.environ.get("SYSTOLIC_TEST_THOROUGH"))
+thorough = pytest.mark.skipif(not IS_THOROUGH, reason="`make distributed` runs it")
+
+
+def machine_with(count, folder):
+    machine = FakeMachine(folder)
+    for _ in range(count):
+        machine.add_pci_device()
+    return machine
+
+
+def can_make_hosts():
+    probe = "unshare --user --map-root-user --net ip link add a type veth peer name b"
+    return all(map(shutil.which, ("ip", "unshare", "nsenter"))) and not subprocess.run(probe.split(), check=False).returncode
+
+
+@pytest.mark.parametrize("count", [2, pytest.param(4, marks=thorough)])
+def test_collectives(count):
+    assert_passed(torchrun(count, "-m", "tests.ranks.collectives"))
+
+
+@pytest.mark.parametrize("count", [2, pytest.param(4, marks=thorough)])
+def test_fusing(count):
+    assert_passed(torchrun(count, "-m", "tests.ranks.fusing"))
+
+
+def test_faults():
+    *survivors, killed = run_ranks(3, "-m", "tests.ranks.faults")
+    assert_passed(*survivors)
+    assert killed.returncode == -signal.SIGKILL, killed.stdout
+
+
+@pytest.mark.parametrize(
+    ("count", "cases"),
+    [
+        (2, ["ddp_strict", "fsdp_spmd", "tensor_parallel_compiled", "pipeline_fuse", "attribution*"]),
+        pytest.param(2, ["*"], marks=thorough),
+        pytest.param(4, ["*"], marks=thorough),
+    ],
+)
+def test_training(count, cases):
+    assert_passed(torchrun(count, "-m", "tests.ranks.training", *cases))
+
+
+def test_a_killed_rank_ends_the_job_and_it_resumes(tmp_path):
+    survivor, killed = run_ranks(2, "-m", "tests.ranks.resume", tmp_path)
+    assert (survivor.returncode, killed.returncode) == (1, -signal.SIGKILL), survivor.stdout
+    assert "DistBackendError: " in survivor.stdout
+    assert "the connection to rank 1 is lost" in survivor.stdout
+    resumed = torchrun(2, "-m", "tests.ranks.resume", tmp_path)
+    assert_passed(resumed)
+    assert [f"step {number} is saved" in resumed.stdout for number in range(4)] == [False, False, True, True]
+
+
+@pytest.mark.parametrize(("each", "cases"), [(1, "ddp_fuse"), pytest.param(2, "*", marks=thorough)])
+def test_two_hosts(each, cases):
+    if not can_make_hosts():
+        pytest.skip("network namespaces cannot be made here")
+    script = ["unshare", "--user", "--map-root-user", "--net", ROOT / "tests/ranks/two_hosts.sh"]
+    (result,) = run_together([([*script, each, "tests.ranks.training", cases], {"PYTHON": sys.executable})])
+    assert_passed(result)
+    assert f"rank {2 * each - 1} passed" in result.stdout
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        ("collectives", "views*", "rooted", "broadcast*"),
+        pytest.param(("collectives",), marks=thorough),
+        pytest.param(("training", "two_dimensions_*", "ddp_fuse", "fsdp_spmd", "traced_sharding_compiled_spmd"), marks=thorough),
+    ],
+)
+def test_the_forms_for_a_tpu_give_the_same_values(tmp_path, program):
+    assert_passed(*machine_with(4, tmp_path).run_slice(*program))
+
+
+def test_a_tpu_that_waits_for_a_missing_rank_is_given_up(tmp_path):
+    assert_passed(*machine_with(2, tmp_path).run_slice("slice_faults", TORCH_TPU_TOPOLOGY="2,1"))
+
+
+@needs_libtpu
+def test_libtpu_accepts_each_collective():
+    cases = ("each*", "rooted", "lists", "broadcast*") if IS_THOROUGH else ("lists",)
+    assert_passed(torchrun(4, "-m", "tests.ranks.collectives", *cases, TORCH_TPU_CHECK_TARGET="v5e-4,v6e-8"))
+
+
+OFFLINE = """
+    import json, torch, torch.distributed as dist
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+    from tests.ranks import training
+    from tests.ranks.model import optimizer_for, transformer
+
+    for count in (4, 16):
+        dist.init_process_group("fake", rank=1, world_size=count, store=FakeStore())
+        training.mesh_of.cache_clear()
+        scheme = training.fsdp(transformer("meta", 64))
+        step = training.stepper(scheme, optimizer_for(scheme.model))
+        tokens = torch.zeros(2, 6, dtype=torch.int64)
+        first, again = (torch.tpu.offline.compile(step, (tokens, tokens), f"v5e-{count}") for _ in range(2))
+        assert first.stablehlo == again.stablehlo and all(weight.is_meta for weight in scheme.model.parameters())
+        state = 3 * 4 * sum(weight.numel() for weight in scheme.model.parameters())
+        counts = [first.stablehlo.count(f"stablehlo.{name}") for name in ("all_gather", "reduce_scatter")]
+        print(json.dumps([first.argument_bytes * count / state, first.output_bytes, *counts]))
+        try:
+            torch.tpu.offline.compile(step, (tokens, tokens), "v5e-8")
+        except ValueError as error:
+            assert f"span {count} ranks, but v5e-8 has 8 devices" in str(error)
+        else:
+            raise AssertionError("a target of another size was accepted")
+        dist.destroy_process_group()
+"""
+
+
+def test_a_sharded_step_is_compiled_offline_for_a_whole_slice(tmp_path):
+    lines = FakeMachine(tmp_path).run(OFFLINE, STRICT_TPU_SLICE_DEVICES=16).stdout.splitlines()
+    assert len(lines) == 2
+    for share, output_bytes, gathers, scatters in map(json.loads, lines):
+        assert share == pytest.approx(1, rel=0.02)
+        assert output_bytes < 4096
+        # Each block is gathered again for the backward pass.
+        assert (gathers, scatters) == (5, 3)
+
+
+def test_siblings():
+    places = {rank: rank for rank in range(8)}
+    assert replica_groups([6, 2], places, 8) == replica_groups([5, 1], places, 8) == [4, 0, 5, 1, 6, 2, 7, 3]
+    assert replica_groups([1, 2, 4, 7], places, 8) == [1, 2, 4, 7, 0, 3, 5, 6]
+    assert replica_groups([2, 3], {2: 0, 3: 2}, 4) == [1, 3, 0, 2]
+    assert replica_groups([0, 1, 2], places, 8) == []
+
+
+@pytest.fixture
+def slices(monkeypatch):
+    def describe(topology, count):
+        monkeypatch.setenv("TORCH_TPU_TOPOLOGY", topology)
+        monkeypatch.setenv("WORLD_SIZE", str(count))
+        monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
+
+    return describe
+
+
+@pytest.mark.parametrize("shape", [(32,), (4, 8), (8, 4), (2, 16), (2, 2, 8)])
+def test_the_busiest_axis_runs_between_neighbours(slices, shape):
+    slices("4,8", 32)
+    mesh = topology_aware_mesh(shape, allow_split_physical_axes=True)
+    assert (mesh.shape, mesh.dtype, sorted(mesh.flatten().tolist())) == (shape, torch.int64, list(range(32)))
+    for row in mesh.flatten(0, -2).tolist() if len(shape) > 1 else [mesh.tolist()]:
+        assert all(abs(a % 4 - b % 4) + abs(a // 4 - b // 4) == 1 for a, b in itertools.pairwise(row))
+
+
+def test_the_outermost_axis_lies_across_slices(slices):
+    slices("2,2", 8)
+    assert (topology_aware_mesh((1, 4, 2)) // 4).tolist() == [[[0, 0], [0, 0], [1, 1], [1, 1]]]
+    assert (topology_aware_mesh((2, 2), dcn_mesh_shape=(1, 2)) // 4).tolist() == [[0, 0, 1, 1]] * 2
+
+
+def test_a_mesh_can_keep_each_host_together(slices):
+    slices("2,8", 16)
+    assert (topology_aware_mesh((2, 8), contiguous_submeshes=True) // 4).tolist() == [[0, 0, 1, 1, 2, 2, 3, 3]] * 2
+
+
+@pytest.mark.parametrize(
+    ("shape", "options", "message"),
+    [
+        ((2, 16), {}, "allow_split_physical_axes"),
+        ((3, 3), {}, "than the job's 32"),
+        ((-1, 8), {}, "a positive int for each axis"),
+        ((4, 4), {"dcn_mesh_shape": (2, 1)}, "the job has 1 slices"),
+    ],
+)
+def test_a_mesh_that_makes_no_sense(slices, shape, options, message):
+    slices("4,8", 32)
+    with pytest.raises(ValueError, match=message):
+        topology_aware_mesh(shape, **options)
+
+
+def test_one_process_and_bad_settings():
+    code = """
+        import os, pytest, torch, torch.distributed as dist
+        start = lambda backend: dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+        os.environ["TORCH_TPU_SPMD_HANDSHAKE_STAGE"] = "sometimes"
+        with pytest.raises(ValueError, match="TORCH_TPU_SPMD_HANDSHAKE_STAGE must be one of"):
+            start("tpu_dist")
+        os.environ["TORCH_TPU_SPMD_HANDSHAKE_STAGE"] = " off"
+        with pytest.raises(ValueError, match="window_num_stripes must be a positive int"):
+            torch.tpu.distributed.window_num_stripes = 0
+        for backend in ("tpu_dist", "cpu:gloo,tpu:tpu_dist", None):
+            start(backend)
+            dist.all_reduce(x := torch.ones(2, device="tpu"), dist.ReduceOp.AVG)
+            assert x.tolist() == [1, 1]
+            dist.destroy_process_group()
+    """
+    assert "Warning" not in run_python(code, {"GLOO_SOCKET_IFNAME": "lo"}).stderr
