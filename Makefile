@@ -9,7 +9,7 @@ ARGS ?=
 override VENV := $(abspath $(VENV))
 export PATH := $(VENV)/bin:$(PATH)
 export PYTHONPATH := $(CURDIR)/python
-SWEEPS := conformance conformance-tpu zoo ecosystem
+SWEEPS := conformance conformance-tpu distributed zoo ecosystem
 # JAX starts libtpu whenever it is installed, and libtpu then asks the cloud's metadata server which machine it is on.
 test test-python bench $(SWEEPS): export JAX_PLATFORMS := cpu
 test test-python bench $(SWEEPS): export TPU_SKIP_MDS_QUERY := 1
@@ -39,6 +39,9 @@ conformance: $(INSTALLED)-dev build
 
 conformance-tpu: $(INSTALLED)-dev libtpu build
 	$(BIN)/python -m tests.opinfo.targets $(ARGS)
+
+distributed: $(INSTALLED)-dev libtpu-if-offered build
+	SYSTOLIC_TEST_THOROUGH=1 $(BIN)/python -m pytest tests/test_distributed.py $(ARGS)
 
 zoo: $(INSTALLED)-torchvision build
 	$(BIN)/python -m tests.zoo --checks eager,lengths,compiled --jobs $(JOBS) --journal build/zoo.jsonl $(ARGS)

@@ -10,7 +10,15 @@ from importlib.metadata import version
 from pathlib import Path
 
 # Each is a module of this package with a function `run(rounds)`, and this many rounds by default.
-ROUNDS = {"small_op": 31, "train_step": 11, "generate": 3, "compiled_call": 31, "compile_depth": 5, "attribution": 2, "distributed": 11}
+ROUNDS = {
+    "small_op": 31,
+    "train_step": 11,
+    "generate": 3,
+    "compiled_call": 31,
+    "compile_depth": 5,
+    "attribution": 2,
+    "distributed": 11,
+}
 
 
 def describe_machine() -> str:

@@ -91,7 +91,9 @@ def measure(rounds: int) -> None:
 
 
 def run(rounds: int) -> None:
-    print(f"distributed: {LAYERS} blocks of width {WIDTH}, {BATCH} x {LENGTH} tokens and one core a process, DeferAndFuse")
+    print(
+        f"distributed: {LAYERS} blocks of width {WIDTH}, {BATCH} x {LENGTH} tokens and one core a process, DeferAndFuse"
+    )
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = str(listener.getsockname()[1])
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "WORLD_SIZE": "2", "GLOO_SOCKET_IFNAME": "lo"}

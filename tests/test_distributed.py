@@ -31,8 +31,11 @@ def machine_with(count, folder):
 
 
 def can_make_hosts():
-    probe = "unshare --user --map-root-user --net ip link add a type veth peer name b"
-    return all(map(shutil.which, ("ip", "unshare", "nsenter"))) and not subprocess.run(probe.split(), check=False).returncode
+    probe = "unshare --user --map-root-user --net ip link add name left type veth peer name right"
+    return (
+        all(map(shutil.which, ("ip", "unshare", "nsenter")))
+        and not subprocess.run(probe.split(), check=False).returncode
+    )
 
 
 @pytest.mark.parametrize("count", [2, pytest.param(4, marks=thorough)])
@@ -88,7 +91,9 @@ def test_two_hosts(each, cases):
     [
         ("collectives", "views*", "rooted", "broadcast*"),
         pytest.param(("collectives",), marks=thorough),
-        pytest.param(("training", "two_dimensions_*", "ddp_fuse", "fsdp_spmd", "traced_sharding_compiled_spmd"), marks=thorough),
+        pytest.param(
+            ("training", "two_dimensions_*", "ddp_fuse", "fsdp_spmd", "traced_sharding_compiled_spmd"), marks=thorough
+        ),
     ],
 )
 def test_the_forms_for_a_tpu_give_the_same_values(tmp_path, program):

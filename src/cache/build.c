@@ -146,7 +146,8 @@ bool build_is_on_disk(const Text *stablehlo, const CompileOptions *options) {
   return disk_is_on() && disk_has((EntryId){ENTRY_PROGRAM, loaded_program_key(stablehlo, options)});
 }
 
-Error *build_program(const Text *stablehlo, const Text *for_tpu, const CompileOptions *options, const CheckSettings *checks, Build *build) {
+Error *build_program(const Text *stablehlo, const Text *for_tpu, const CompileOptions *options,
+                     const CheckSettings *checks, Build *build) {
   TRY(find_or_compile(stablehlo, options, build));
   for (int i = 0; i < checks->target_count; i++) {
     OfflineJob job = {checks->launch, NULL, for_tpu->length ? for_tpu : stablehlo, options};

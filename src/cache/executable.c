@@ -68,8 +68,8 @@ static void run_task(PoolTask *task, bool cancelled) {
   else if (!runtime_is_started())
     executable->error = error_create(ERR_INTERNAL, "a program was requested before the runtime started");
   else
-    executable->error =
-        build_program(&executable->stablehlo, &executable->for_tpu, executable->options, executable->checks, &executable->build);
+    executable->error = build_program(&executable->stablehlo, &executable->for_tpu, executable->options,
+                                      executable->checks, &executable->build);
   executable->seconds = clock_seconds() - start;
   text_destroy(&executable->stablehlo);
   text_destroy(&executable->for_tpu);
@@ -89,7 +89,8 @@ Executable *executable_request(Text *stablehlo, const CompileOptions *options, C
   return executable_request_twin(stablehlo, &(Text){0}, options, priority);
 }
 
-Executable *executable_request_twin(Text *stablehlo, Text *for_tpu, const CompileOptions *options, CompilePriority priority) {
+Executable *executable_request_twin(Text *stablehlo, Text *for_tpu, const CompileOptions *options,
+                                    CompilePriority priority) {
   // One that is alive already says nothing about targets that were added since.
   const CheckSettings *checks = check_settings();
   Fingerprint key = checks->fingerprint;
@@ -108,8 +109,13 @@ Executable *executable_request_twin(Text *stablehlo, Text *for_tpu, const Compil
     return executable;
   }
   executable = mem_alloc(sizeof *executable);
-  *executable = (Executable){
-      .task.run = run_task, .key = key, .references = 2, .stablehlo = *stablehlo, .for_tpu = *for_tpu, .options = options, .checks = checks};
+  *executable = (Executable){.task.run = run_task,
+                             .key = key,
+                             .references = 2,
+                             .stablehlo = *stablehlo,
+                             .for_tpu = *for_tpu,
+                             .options = options,
+                             .checks = checks};
   *stablehlo = *for_tpu = (Text){0};
   map_put(&alive, key, executable);
   stats.requests++;

@@ -22,8 +22,10 @@ typedef enum { PRIORITY_AWAITED, PRIORITY_BACKGROUND } CompilePriority;
 
 // Returns at once; the work is done on the pool. Takes the text, leaving it empty. The caller releases the result.
 Executable *executable_request(Text *stablehlo, const CompileOptions *options, CompilePriority priority);
-// The same for a program of which a TPU would get another form. That one is checked, unless it is empty, and is taken too.
-Executable *executable_request_twin(Text *stablehlo, Text *for_tpu, const CompileOptions *options, CompilePriority priority);
+// The same for a program of which a TPU would get another form. That one is checked, unless it is empty, and is taken
+// too.
+Executable *executable_request_twin(Text *stablehlo, Text *for_tpu, const CompileOptions *options,
+                                    CompilePriority priority);
 void executable_release(Executable *executable);
 // For when a launch comes to wait for one that was requested in the background.
 void executable_expedite(Executable *executable);

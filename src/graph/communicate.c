@@ -33,8 +33,14 @@ static Error *add_node(const Scope *scope, const CollectiveCall *call, const Gro
   numbers[0].role = NUMBER_GROUP;
   Geometry *geometry = geometry_create_row_major(given->dtype, given->rank, given->sizes);
   Storage holder = {geometry->bytes, input, geometry};
-  Call own = {&collective_ops[call->op], args,    COUNT_OF(args),    &(Tensor){&holder, geometry->view}, 1,
-              numbers,                   COUNT_OF(numbers), .default_dtype = DTYPE_F32};
+  Call own = {&collective_ops[call->op],
+              args,
+              COUNT_OF(args),
+              &(Tensor){&holder, geometry->view},
+              1,
+              numbers,
+              COUNT_OF(numbers),
+              .default_dtype = DTYPE_F32};
   Error *error = record_value(scope, &own, out);
   geometry_release(geometry);
   return error;

@@ -101,7 +101,8 @@ static bool communicates(const NodeVector *cut) {
 static void replace_input(const NodeVector *cut, Value *input, Value *copy) {
   copy->overwritten_at = input->overwritten_at;
   for (int n = 0; n < cut->count; n++) {
-    for (Value **slot = cut->items[n]->inputs; slot < cut->items[n]->inputs + cut->items[n]->plan->input_count; slot++) {
+    for (Value **slot = cut->items[n]->inputs; slot < cut->items[n]->inputs + cut->items[n]->plan->input_count;
+         slot++) {
       if (*slot != input) continue;
       *slot = value_retain(copy);
       value_release(input);
@@ -118,7 +119,8 @@ static void make_inputs_plain(const NodeVector *cut, const CompileOptions *optio
   for (int i = 0; i < subgraph.inputs.count; i++) {
     Value *input = subgraph.inputs.items[i];
     bool is_shared = input->overwritten_at > cut->items[0]->sequence && input->references != input->uses;
-    if (!input->failure && (is_shared || input->form->is_padded || input->form->is_permuted)) VECTOR_PUSH(odd, value_retain(input));
+    if (!input->failure && (is_shared || input->form->is_padded || input->form->is_permuted))
+      VECTOR_PUSH(odd, value_retain(input));
   }
   for (int i = 0; i < odd.count; i++) {
     Request request = {options, CUT_COLLECTIVE, .is_fixed = true};
@@ -137,17 +139,17 @@ static void flatten(const NodeVector *cut, const CompileOptions *options) {
 
 static void cut_nodes(const Scope *scope, CutReason reason) {
   if (!nodes.count) return;
-  bool can_bypass =
-      scope->mode == MODE_FUSE && !scope->is_deterministic && reason != CUT_RECORDING && !check_is_enabled() && !communicates(&nodes);
+  bool can_bypass = scope->mode == MODE_FUSE && !scope->is_deterministic && reason != CUT_RECORDING &&
+                    !check_is_enabled() && !communicates(&nodes);
   flatten(&nodes, scope->options);
   bool is_launched = launch(&(Request){scope->options, reason, can_bypass ? is_worth_bypassing : NULL});
   // Oldest first, so that no node is freed as dead before its own turn.
   for (int n = 0; n < nodes.count; n++) {
     if (!is_launched) {
- flatten(&(NodeVector){nodes.items + n, 1}, scope->options);
- // A stand-in must give the buffers that the program it stands in for would.
- launch(&(Request){scope->options, CUT_QUICK_START, .is_fixed = true});
-}
+      flatten(&(NodeVector){nodes.items + n, 1}, scope->options);
+      // A stand-in must give the buffers that the program it stands in for would.
+      launch(&(Request){scope->options, CUT_QUICK_START, .is_fixed = true});
+    }
     node_retire(nodes.items[n]);
   }
   nodes.count = 0;

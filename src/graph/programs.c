@@ -145,8 +145,10 @@ static Error *create(const Subgraph *subgraph, const Request *request, bool is_s
   int device_count = block_device_count(&subgraph->block);
   const Generality *generality = NULL;
   // What one rank has seen before must not shape a program that all must share.
-  if (device_count) generality = shards_generalize(subgraph);
-  else if (!is_steady && !request->is_fixed) generality = history_generalize(subgraph, group);
+  if (device_count)
+    generality = shards_generalize(subgraph);
+  else if (!is_steady && !request->is_fixed)
+    generality = history_generalize(subgraph, group);
   TRY(lower(subgraph, generality, out, &stablehlo));
   Program *program = *out;
   program->number = ++graph.stats.programs;
@@ -161,14 +163,14 @@ static Error *create(const Subgraph *subgraph, const Request *request, bool is_s
   Text for_tpu = {0};
   Error *refusal = lower_for_checks(subgraph, generality, &for_tpu);
   if (refusal) {
- text_destroy(&stablehlo);
- program_release(program);
- return refusal;
-}
+    text_destroy(&stablehlo);
+    program_release(program);
+    return refusal;
+  }
   program->is_bypassable = !generality && !is_steady && request->can_bypass && request->can_bypass(subgraph) &&
                            !build_is_on_disk(&stablehlo, options);
-  program->executable =
-      executable_request_twin(&stablehlo, &for_tpu, options, program->is_bypassable ? PRIORITY_BACKGROUND : PRIORITY_AWAITED);
+  program->executable = executable_request_twin(&stablehlo, &for_tpu, options,
+                                                program->is_bypassable ? PRIORITY_BACKGROUND : PRIORITY_AWAITED);
   file(program, key_of(subgraph, request->options, program->formulas ? KEY_PHYSICAL : KEY_EXACT));
   if (guards_hold(program)) return NULL;
   evict(program);

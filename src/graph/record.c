@@ -27,9 +27,9 @@ static void shape_unwritten(const Tensor *tensor) {
 static void annotate_recorded(const Scope *scope, Node *node) {
   node->site = scope->site;
   if (node->plan->device_count) {
- recorder_keep(scope->recorder, node->results[0]);
- return;
-}
+    recorder_keep(scope->recorder, node->results[0]);
+    return;
+  }
   int count = node->plan->number_count;
   for (int i = 0; recorder_takes_literals(scope->recorder) && i < count; i++) node->numbers[i].role = NUMBER_LITERAL;
   if (node->plan->op->flags & RANDOM) node->numbers[count - 1].role = NUMBER_KEY;

@@ -21,8 +21,10 @@ static Error *check_blocks(CompositeKind kind, Recording *const *blocks, int car
   for (int i = 0; i < composite_block_count(kind); i++)
     agree = agree && blocks[i]->block.outputs.count == blocks[i]->results.count && !recording_device_count(blocks[i]);
   if (agree) return NULL;
-  return error_create(ERR_NEEDS_DATA,
-                      "a branch or a loop changes a shape, a dtype or an argument, or has a collective, so it cannot run " "within a program");
+  return error_create(
+      ERR_NEEDS_DATA,
+      "a branch or a loop changes a shape, a dtype or an argument, or has a collective, so it cannot run "
+      "within a program");
 }
 
 static Error *add_result_geometries(const Composite *composite, const Recording *last, const Tensor *operands,

@@ -66,7 +66,8 @@ static Error *print(const Recording *recording, PrintForm form, Text *stablehlo)
     add_input(recording, i, form == PRINT_FOR_TPU || form == PRINT_LOCATED, &subgraph);
   Program *program;
   bool is_wasteful;
-  Error *error = program_lower(&subgraph, form == PRINT_PORTABLE ? NULL : shards_generalize(&subgraph), target_for(form), &program, stablehlo, &is_wasteful);
+  Error *error = program_lower(&subgraph, form == PRINT_PORTABLE ? NULL : shards_generalize(&subgraph),
+                               target_for(form), &program, stablehlo, &is_wasteful);
   block_release(&subgraph.block);
   values_release(&subgraph.inputs);
   VECTOR_FREE(subgraph.donated);

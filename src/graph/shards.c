@@ -4,7 +4,8 @@
 
 static bool is_size_of_a_group(const Block *block, int64_t parts) {
   for (int i = 0; parts && i < block->numbers.count; i++) {
-    const Group *group = block->numbers.items[i].role == NUMBER_GROUP ? group_find(block->numbers.items[i].integer) : NULL;
+    const Group *group =
+        block->numbers.items[i].role == NUMBER_GROUP ? group_find(block->numbers.items[i].integer) : NULL;
     if (group && group->settings.replicas.size == parts) return true;
   }
   return false;

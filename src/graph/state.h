@@ -12,8 +12,8 @@ typedef struct {
   GraphStats stats;
   // Counts the host's reads and waits, which makes it a rough count of the user's steps.
   int64_t epoch;
-  int transfers;   // threads that are using a buffer without the lock
-  bool is_closed;  // the client is gone
+  int transfers;       // threads that are using a buffer without the lock
+  bool is_closed;      // the client is gone
   const Error *stuck;  // why the device is running a program that may never end, or NULL
 } GraphState;
 extern GraphState graph;

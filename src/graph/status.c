@@ -47,10 +47,10 @@ void status_add(DeviceBuffer *word, Program *program) {
 
 Error *status_drain(void) {
   for (int count = unread; count > 0 && oldest; count--) {
- // A download could not be interrupted, were its launch behind a collective that never ends.
- TRY(queue_wait_for_buffer(oldest->word));
- if (oldest) read_oldest();
-}
+    // A download could not be interrupted, were its launch behind a collective that never ends.
+    TRY(queue_wait_for_buffer(oldest->word));
+    if (oldest) read_oldest();
+  }
   Error *error = first_error;
   first_error = NULL;
   return error;

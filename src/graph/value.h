@@ -31,10 +31,10 @@ typedef struct Value {
   DeviceBuffer *buffer;
   struct Value *earlier, *later;  // among those with a buffer
   Failure *failure;
-  int64_t recorder;     // the private recorder that it belongs to, or 0
+  int64_t recorder;  // the private recorder that it belongs to, or 0
   // When a storage gave it up for a newer value, which makes it worth donating: the next node's sequence then, or 0.
   int64_t overwritten_at;
-  uint8_t birthplace;   // see births.h
+  uint8_t birthplace;  // see births.h
 
   // Scratch for the cut in progress, valid while mark is that cut's.
   int64_t mark;

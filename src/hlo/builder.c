@@ -286,6 +286,6 @@ Val builder_parameter(Builder *b, DType dtype, Shape shape, bool donated) {
 }
 
 BuilderSummary builder_summary(const Builder *b) {
-  return (BuilderSummary){b->bindings.items, b->bindings.count, b->word_count,
-                          b->checks.items,   b->checks.count, b->collectives.items, b->collectives.count, b->device_count, b->wasted_bytes};
+  return (BuilderSummary){b->bindings.items,    b->bindings.count,    b->word_count,   b->checks.items, b->checks.count,
+                          b->collectives.items, b->collectives.count, b->device_count, b->wasted_bytes};
 }

@@ -36,11 +36,13 @@ static Val emit_for_devices(Builder *b, const Collective *collective, ReplicaGro
   CollectiveKind kind = collective->kind;
   const char *count = kind == ALL_TO_ALL ? builder_format(b, ", split_count = %d : i64", groups.size) : "";
   // With a channel of its own, a collective is never merged with an equal one.
-  const char *attributes = builder_format(b, "%s%s, %s, channel_handle = #stablehlo.channel_handle<handle = %d, type = 0>",
-                                          forms[kind][1], count, groups_attribute(b, groups), b->collectives.count + 1);
+  const char *attributes =
+      builder_format(b, "%s%s, %s, channel_handle = #stablehlo.channel_handle<handle = %d, type = 0>", forms[kind][1],
+                     count, groups_attribute(b, groups), b->collectives.count + 1);
   bool reduces = kind == ALL_REDUCE || kind == REDUCE_SCATTER;
   Region *region = reduces ? region_reducing(b, collective->reduction, result.dtype) : NULL;
-  return builder_emit_instruction(b, &(Instruction){forms[kind][0], attributes, VALS(x), {region}, 1, &result}).items[0];
+  return builder_emit_instruction(b, &(Instruction){forms[kind][0], attributes, VALS(x), {region}, 1, &result})
+      .items[0];
 }
 
 // Row-major, for the data and then for the link of the chain.

@@ -98,7 +98,7 @@ struct Builder {
   Val status;
   Region *status_region;
   VECTOR(Collective) collectives;
-  Val last_call;  // into the host, for its side effect
+  Val last_call;     // into the host, for its side effect
   Val last_product;  // in the function's body
   int device_count;
   int64_t wasted_bytes;

@@ -64,11 +64,16 @@ static Val fetch_all(Builder *b, Use use, Val x) {
   Size members = size_const(b, use.groups.size);
   bool scatters = use.collective.kind == REDUCE_SCATTER;
   use.collective.kind = scatters ? ALL_TO_ALL : ALL_GATHER;
-  return exchange(b, &use, scatters ? v_split(b, x, 0, SHAPE(members, size_div(b, val_size(b, x, 0), members))) : v_unsqueeze(b, x, 0));
+  return exchange(
+      b, &use,
+      scatters ? v_split(b, x, 0, SHAPE(members, size_div(b, val_size(b, x, 0), members))) : v_unsqueeze(b, x, 0));
 }
 
 static Val reduce_locally(Builder *b, Use use, Val x) {
-  static const Combine identities[] = {[REDUCE_PRODUCT] = COMBINE_PRODUCT, [REDUCE_MIN] = COMBINE_MIN, [REDUCE_MAX] = COMBINE_MAX, [REDUCE_XOR] = COMBINE_SUM};
+  static const Combine identities[] = {[REDUCE_PRODUCT] = COMBINE_PRODUCT,
+                                       [REDUCE_MIN] = COMBINE_MIN,
+                                       [REDUCE_MAX] = COMBINE_MAX,
+                                       [REDUCE_XOR] = COMBINE_SUM};
   ReduceKind reduction = use.collective.reduction;
   Val identity = v_identity(b, identities[reduction], val_dtype(x));
   if (reduction == REDUCE_AND) identity = v_not(b, identity);

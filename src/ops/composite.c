@@ -22,9 +22,9 @@ static void gather_slots(Plan *plan) {
       const Plan *inner = block->plans.items[p];
       // An index that the user wrote into a graph is no loop's counter.
       for (int s = 0; s < inner->slot_count; s++) {
- *next = inner->slots[s];
- next++->is_index = false;
-}
+        *next = inner->slots[s];
+        next++->is_index = false;
+      }
       hash_fingerprint(&plan->dimensions, inner->dimensions);
     }
   }

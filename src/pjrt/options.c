@@ -116,7 +116,8 @@ Error *compile_options_with(const CompileOptions *base, const char *key, const c
 
 const CompileOptions *compile_options_across(const CompileOptions *options, int device_count) {
   if (device_count == compile_options_device_count(options)) return options;
-  CompileOptions *copy = options ? mem_copy(options, sizeof *copy + (size_t)options->count * sizeof(Option)) : mem_zeroed(sizeof *copy);
+  CompileOptions *copy =
+      options ? mem_copy(options, sizeof *copy + (size_t)options->count * sizeof(Option)) : mem_zeroed(sizeof *copy);
   copy->device_count = device_count;
   return intern(copy);
 }
@@ -174,10 +175,10 @@ static void encode_devices(int count, const int *ids, Text *build) {
   proto_int(&devices, DEVICES_REPLICAS, 1);
   proto_int(&devices, DEVICES_COMPUTATIONS, count);
   for (int i = 0; i < count; i++) {
- Text computation = {0};
- proto_int(&computation, COMPUTATION_DEVICE_IDS, ids[i]);
- proto_message(&devices, DEVICES_OF_COMPUTATION, &computation);
-}
+    Text computation = {0};
+    proto_int(&computation, COMPUTATION_DEVICE_IDS, ids[i]);
+    proto_message(&devices, DEVICES_OF_COMPUTATION, &computation);
+  }
   proto_int(build, BUILD_REPLICAS, 1);
   proto_int(build, BUILD_PARTITIONS, count);
   proto_message(build, BUILD_DEVICES, &devices);

@@ -56,7 +56,9 @@ int offline_target_device_count(const OfflineTarget *target) {
 
 Error *offline_target_holding(const OfflineTarget *target, int device_count, const OfflineTarget **out) {
   for (*out = target; *out < targets + COUNT_OF(targets); ++*out)
-    if (offline_target_one_chip(*out) == offline_target_one_chip(target) && offline_target_device_count(*out) >= device_count) return NULL;
+    if (offline_target_one_chip(*out) == offline_target_one_chip(target) &&
+        offline_target_device_count(*out) >= device_count)
+      return NULL;
   return error_create(ERR_VALUE, "no known target of the generation of %s has %d devices", target->name, device_count);
 }
 

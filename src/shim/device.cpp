@@ -69,9 +69,9 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   void record(void **event, const c10::Stream &, c10::DeviceIndex, c10::EventFlag flag) const override {
     Scope scope = current_scope();
     if (scope.is_spmd && flag == c10::EventFlag::PYTORCH_DEFAULT) {
- destroyEvent(std::exchange(*event, &unplaced), 0);
- return;
-}
+      destroyEvent(std::exchange(*event, &unplaced), 0);
+      return;
+    }
     Marker *reached = nullptr;
     Error *error = marker_create(&scope, &reached);
     if (!error) destroyEvent(std::exchange(*event, reached), 0);
@@ -81,10 +81,14 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     if (event && event != &unplaced) marker_destroy(marker(event));
   }
   void block(void *, const c10::Stream &) const override {}
-  bool queryEvent(void *event) const override { return event == &unplaced ? queryStream(stream(0)) : !event || marker_is_reached(marker(event)); }
+  bool queryEvent(void *event) const override {
+    return event == &unplaced ? queryStream(stream(0)) : !event || marker_is_reached(marker(event));
+  }
   void synchronizeEvent(void *event) const override {
-    if (event == &unplaced) synchronizeDevice(0);
- else if (event) check(marker_wait(marker(event)));
+    if (event == &unplaced)
+      synchronizeDevice(0);
+    else if (event)
+      check(marker_wait(marker(event)));
   }
   double elapsedTime(void *start, void *end, c10::DeviceIndex) const override {
     TORCH_CHECK(start && end && queryEvent(start) && queryEvent(end),

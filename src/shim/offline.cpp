@@ -18,7 +18,9 @@ struct Job {
     const CompileOptions *options = compile_options_for_compiled_graph(peek_scope().options);
     check(check_prepare_job(target, &text, compile_options_across(options, device_count), &job));
     available = offline_target_device_count(job.target);
-    TORCH_CHECK_VALUE(!device_count || device_count == available, "the step's collectives span ", device_count, " ranks, but ", target, " has ", available, " devices; choose a target of that size, or change world_size");
+    TORCH_CHECK_VALUE(!device_count || device_count == available, "the step's collectives span ", device_count,
+                      " ranks, but ", target, " has ", available,
+                      " devices; choose a target of that size, or change world_size");
     if (!device_count) job.target = offline_target_one_chip(job.target);
   }
   std::string program;
@@ -43,7 +45,8 @@ py::dict analyze(const Job &own) {
 void bind_offline(py::module_ &m) {
   using Waits = py::call_guard<py::gil_scoped_release>;
   py::class_<Job>(m, "OfflineJob")
-      .def(py::init<std::string, const char *, int>(), py::arg("stablehlo"), py::arg("target"), py::arg("device_count") = 0)
+      .def(py::init<std::string, const char *, int>(), py::arg("stablehlo"), py::arg("target"),
+           py::arg("device_count") = 0)
       .def_property_readonly("chip", [](const Job &own) { return offline_target_one_chip(own.job.target)->name; })
       .def_readonly("target_device_count", &Job::available)
       .def("analyze", analyze)

@@ -90,7 +90,8 @@ std::string Peers::explain(const std::exception &failure) const {
     }
   }
   if (lost.empty() || strstr(failure.what(), "Timed out")) return c10::str("Gloo says: ", failure.what());
-  return c10::str("the connection to rank ", c10::Join(" and rank ", lost), " is lost, so that process has died or left");
+  return c10::str("the connection to rank ", c10::Join(" and rank ", lost),
+                  " is lost, so that process has died or left");
 }
 
 bool Peers::compare(Fingerprint own, double timeout) const {
@@ -161,8 +162,9 @@ Transport Peers::transport() {
 
 std::string Peers::name(const char *action, const at::Tensor &tensor, int peer) const {
   if (peek_scope().recorder) throw_needs_data("send and recv cannot be part of a program");
-  TORCH_CHECK_VALUE(peer < std::ssize(ranks_) && peer != gloo_->getRank(), "the peer of a send or recv must be another ",
-                    "rank of the group of ", ranks_.size(), ", but got ", peer);
+  TORCH_CHECK_VALUE(peer < std::ssize(ranks_) && peer != gloo_->getRank(),
+                    "the peer of a send or recv must be another ", "rank of the group of ", ranks_.size(), ", but got ",
+                    peer);
   return c10::str(dtype_name(core_dtype(tensor.scalar_type())), tensor.sizes(), action,
                   peer < 0 ? "any rank" : c10::str("rank ", ranks_[peer]));
 }

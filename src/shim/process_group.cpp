@@ -94,7 +94,8 @@ bool are_equal(const Sizes &counts) { return std::ranges::min(counts) == std::ra
 // A row for each tensor, filled up with zeros.
 at::Tensor as_rows(const Tensors &tensors, int64_t length) {
   Tensors rows;
-  for (const at::Tensor &tensor : tensors) rows.push_back(at::constant_pad_nd(tensor.flatten(), {0, length - tensor.numel()}));
+  for (const at::Tensor &tensor : tensors)
+    rows.push_back(at::constant_pad_nd(tensor.flatten(), {0, length - tensor.numel()}));
   return at::stack(rows);
 }
 
@@ -147,13 +148,15 @@ class Backend final : public c10d::Backend {
   }
 
   Work allreduce_coalesced(Tensors &tensors, const c10d::AllreduceCoalescedOptions &options) override {
-    for (const at::Tensor &tensor : tensors) reduce_with(options.reduceOp, call(OP_ALL_REDUCE, options), tensor, tensor);
+    for (const at::Tensor &tensor : tensors)
+      reduce_with(options.reduceOp, call(OP_ALL_REDUCE, options), tensor, tensor);
     return queued(tensors);
   }
 
   Work reduce(Tensors &tensors, const c10d::ReduceOptions &options) override {
     bool scales = options.reduceOp == c10d::ReduceOp::PREMUL_SUM && options.rootRank != rank_;
-    reduce_with(options.reduceOp, rooted(OP_REDUCE, options), only(tensors), scales ? at::empty_like(tensors[0]) : tensors[0]);
+    reduce_with(options.reduceOp, rooted(OP_REDUCE, options), only(tensors),
+                scales ? at::empty_like(tensors[0]) : tensors[0]);
     return queued(tensors);
   }
 
@@ -168,7 +171,8 @@ class Backend final : public c10d::Backend {
     return queued({output});
   }
 
-  Work allgather_into_tensor_coalesced(Tensors &outputs, Tensors &inputs, const c10d::AllgatherOptions &options) override {
+  Work allgather_into_tensor_coalesced(Tensors &outputs, Tensors &inputs,
+                                       const c10d::AllgatherOptions &options) override {
     for (size_t i = 0; i < inputs.size(); i++) _allgather_base(outputs.at(i), inputs[i], options);
     return queued(outputs);
   }
@@ -184,7 +188,8 @@ class Backend final : public c10d::Backend {
     return queued(parts);
   }
 
-  Work allgather_coalesced(std::vector<Tensors> &outputs, Tensors &inputs, const c10d::AllgatherOptions &options) override {
+  Work allgather_coalesced(std::vector<Tensors> &outputs, Tensors &inputs,
+                           const c10d::AllgatherOptions &options) override {
     for (size_t i = 0; i < inputs.size(); i++) {
       std::vector<Tensors> parts(1);
       for (const Tensors &of_rank : outputs) parts[0].push_back(of_rank.at(i));
@@ -223,12 +228,14 @@ class Backend final : public c10d::Backend {
     return queued({output});
   }
 
-  Work reduce_scatter_tensor_coalesced(Tensors &outputs, Tensors &inputs, const c10d::ReduceScatterOptions &options) override {
+  Work reduce_scatter_tensor_coalesced(Tensors &outputs, Tensors &inputs,
+                                       const c10d::ReduceScatterOptions &options) override {
     for (size_t i = 0; i < inputs.size(); i++) _reduce_scatter_base(outputs.at(i), inputs[i], options);
     return queued(outputs);
   }
 
-  Work reduce_scatter(Tensors &outputs, std::vector<Tensors> &inputs, const c10d::ReduceScatterOptions &options) override {
+  Work reduce_scatter(Tensors &outputs, std::vector<Tensors> &inputs,
+                      const c10d::ReduceScatterOptions &options) override {
     const Tensors &parts = checked_list(only(inputs), only(outputs));
     int64_t longest = std::ranges::max(counts_of(parts));
     unless_even(parts, [&] {
@@ -263,8 +270,8 @@ class Backend final : public c10d::Backend {
       Sizes all = share(call(OP_SPLIT_SIZES, options), own);
       for (int64_t from = 0, row = std::ssize(own); from < size_; from++)
         for (int64_t to = 0; to < size_; to++)
-          TORCH_CHECK_VALUE(all[from * row + to] == all[to * row + size_ + from], "all_to_all: group rank ", from, " sends ",
-                            all[from * row + to], " elements to group rank ", to, ", which expects ",
+          TORCH_CHECK_VALUE(all[from * row + to] == all[to * row + size_ + from], "all_to_all: group rank ", from,
+                            " sends ", all[from * row + to], " elements to group rank ", to, ", which expects ",
                             all[to * row + size_ + from]);
       // In buckets, or each new longest part would be a new program.
       int64_t length = std::bit_ceil(static_cast<uint64_t>(std::ranges::max(all)));
@@ -418,16 +425,19 @@ struct Untimed final : c10d::Timer {
   explicit Untimed(c10::Device) {}
   std::optional<int64_t> measureDifference(Event, Event) override { return std::nullopt; }
 };
-const bool kHasTimer = (c10d::TimerRegistry()->Register(kDevice.type(), [](c10::Device device) { return std::make_unique<Untimed>(device); }), true);
+const bool kHasTimer = (c10d::TimerRegistry()->Register(
+                            kDevice.type(), [](c10::Device device) { return std::make_unique<Untimed>(device); }),
+                        true);
 
 py::object next_meeting_in_doubt(double seconds) {
   MeetingReport report;
   if (!(py::gil_scoped_release(), meeting_in_doubt(seconds, &report))) return py::none();
   std::map<int64_t, int64_t> sequences;
   for (const Seat &seat : at::ArrayRef(report.seats.items, report.seats.count)) sequences[seat.group] = seat.sequence;
-  py::tuple fields = py::make_tuple(report.id, report.program, c10::str(report.fingerprint.high, "-", report.fingerprint.low),
-                                    sequences, report.waited, report.timeout, static_cast<const char *>(report.summary),
-                                    static_cast<const char *>(report.trouble));
+  py::tuple fields =
+      py::make_tuple(report.id, report.program, c10::str(report.fingerprint.high, "-", report.fingerprint.low),
+                     sequences, report.waited, report.timeout, static_cast<const char *>(report.summary),
+                     static_cast<const char *>(report.trouble));
   meeting_report_destroy(&report);
   return fields;
 }

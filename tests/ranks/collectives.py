@@ -52,7 +52,12 @@ def strided(tensor):
 @case
 def each_reduction(m):
     for name, combine in REDUCTIONS.items():
-        for dtype in (torch.int64, torch.uint8, torch.bool, *(() if name[0] == "B" else (torch.float32, torch.bfloat16))):
+        for dtype in (
+            torch.int64,
+            torch.uint8,
+            torch.bool,
+            *(() if name[0] == "B" else (torch.float32, torch.bfloat16)),
+        ):
             parts, own = m.data(m.size, 5, dtype=dtype)
             scattered, expected = m.empty(5, dtype=dtype), functools.reduce(combine, parts)
             dist.reduce_scatter_single(scattered, own, getattr(ReduceOp, name), m.group)

@@ -27,7 +27,9 @@ def odd_one():
 
 
 def fails(*patterns):
-    return pytest.raises(dist.DistBackendError, check=lambda error: all(re.search(each, str(error)) for each in patterns))
+    return pytest.raises(
+        dist.DistBackendError, check=lambda error: all(re.search(each, str(error)) for each in patterns)
+    )
 
 
 def reduced(group, *shape, dtype=torch.float32, op=dist.ReduceOp.SUM):
@@ -63,7 +65,9 @@ def a_missing_rank_at_a_barrier(group):
 
 @case
 def other_shapes(group):
-    with fails(rf"{odd_one()}: all_reduce\(sum\) of float32\[5\]", r"rank 0.*float32\[4\] \(first launched at .*faults.py:\d+"):
+    with fails(
+        rf"{odd_one()}: all_reduce\(sum\) of float32\[5\]", r"rank 0.*float32\[4\] \(first launched at .*faults.py:\d+"
+    ):
         reduced(group, 5 if is_odd_one() else 4)
 
 

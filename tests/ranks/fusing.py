@@ -32,7 +32,9 @@ def collective_cuts():
     with torch.tpu.explain() as explanation:
         yield counts
     shared = _explain.shared_programs
-    counts += [int(each.message.split()[2]) for each in explanation.entries if each.kind == "cut" and each.program in shared]
+    counts += [
+        int(each.message.split()[2]) for each in explanation.entries if each.kind == "cut" and each.program in shared
+    ]
 
 
 def twice_reduced(x):
@@ -124,8 +126,6 @@ def one_rank_has_seen_other_sizes():
     x = torch.zeros(9, 3, dtype=torch.int64).to("tpu")
     assert (_C.buffer_layout(x)[0][0] > 9) == (dist.get_rank() == 0)
     assert_same(spmd_safe(step)(x), torch.full((3,), 9.0 * dist.get_world_size()))
-
-
 
 
 @case

@@ -150,7 +150,10 @@ def uneven_dtensors():
 
     expected = torch.autograd.grad(loss(x, y), (x, y))
     for dims in ((0, 1), (1, 0)):
-        shards = [distribute_tensor(each.to("tpu").detach().requires_grad_(), line(), [Shard(dim)]) for each, dim in zip((x, y), dims, strict=True)]
+        shards = [
+            distribute_tensor(each.to("tpu").detach().requires_grad_(), line(), [Shard(dim)])
+            for each, dim in zip((x, y), dims, strict=True)
+        ]
         for function in (loss, torch.compile(loss, dynamic=False)):
             gradients = torch.autograd.grad(function(*shards).full_tensor(), shards)
             assert_same([each.full_tensor() for each in gradients], list(expected))
@@ -158,13 +161,18 @@ def uneven_dtensors():
 
 
 def save(scheme, optimizer, folder):
-    dcp.save(dict(zip(("model", "optimizer"), state_dict.get_state_dict(scheme.model, optimizer), strict=True)), checkpoint_id=folder)
+    dcp.save(
+        dict(zip(("model", "optimizer"), state_dict.get_state_dict(scheme.model, optimizer), strict=True)),
+        checkpoint_id=folder,
+    )
 
 
 def load(scheme, optimizer, folder):
     state = dict(zip(("model", "optimizer"), state_dict.get_state_dict(scheme.model, optimizer), strict=True))
     dcp.load(state, checkpoint_id=folder)
-    state_dict.set_state_dict(scheme.model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
+    state_dict.set_state_dict(
+        scheme.model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
+    )
 
 
 def resharded_checkpoints():

@@ -9,7 +9,7 @@ unshare --net sleep infinity &
 second=$!
 trap 'kill $second' EXIT
 until [ "$(readlink /proc/$second/ns/net)" != "$(readlink /proc/self/ns/net)" ]; do sleep 0.1; done
-ip link add wire type veth peer name wire netns $second
+ip link add name wire type veth peer name wire netns $second
 
 host='
   set -eu

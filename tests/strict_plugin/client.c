@@ -33,7 +33,8 @@ PJRT_Client *host_client(void) {
 static PJRT_Error *create_host_client(void) {
   RULE(is_initialized && !client, "a client needs an initialized plugin, and a device that no other holds");
   static const char name[] = "cpu_device_count";
-  PJRT_NamedValue count = {PJRT_NamedValue_STRUCT_SIZE, NULL, name, strlen(name), PJRT_NamedValue_kInt64, .int64_value = slice_size(), .value_size = 1};
+  PJRT_NamedValue count = {PJRT_NamedValue_STRUCT_SIZE, NULL,           name, strlen(name), PJRT_NamedValue_kInt64,
+                           .int64_value = slice_size(), .value_size = 1};
   PJRT_Client_Create_Args create = {.create_options = &count, .num_options = slice_size() > 1};
   PJRT_Error *error = HOST_CALL(Client_Create, &create);
   client = create.client;
@@ -115,7 +116,9 @@ static PJRT_Error *addressable_devices(PJRT_Client_AddressableDevices_Args *args
 static PJRT_Error *attributes(PJRT_DeviceDescription_Attributes_Args *args) {
   SIZED(PJRT_DeviceDescription_Attributes_Args, args);
   static int64_t coordinates[3];
-  static const PJRT_NamedValue named = {PJRT_NamedValue_STRUCT_SIZE, NULL, "coords", 6, PJRT_NamedValue_kInt64List, .int64_array_value = coordinates, .value_size = 3};
+  static const PJRT_NamedValue named = {
+      PJRT_NamedValue_STRUCT_SIZE,      NULL,           "coords", 6, PJRT_NamedValue_kInt64List,
+      .int64_array_value = coordinates, .value_size = 3};
   coordinates[0] = slice_own_place() % 2;
   coordinates[1] = slice_own_place() / 2;
   args->attributes = &named;

@@ -172,7 +172,8 @@ static PJRT_Error *serialize(PJRT_Executable_Serialize_Args *args) {
   PJRT_Executable_Serialize_Args own = {.executable = program->unloaded};
   PJRT_Error *error = HOST_CALL(Executable_Serialize, &own);
   if (error) return error;
-  args->serialized_bytes_size = sizeof MAGIC + sizeof program->peers + sizeof(size_t) + program->parameter_count + own.serialized_bytes_size;
+  args->serialized_bytes_size =
+      sizeof MAGIC + sizeof program->peers + sizeof(size_t) + program->parameter_count + own.serialized_bytes_size;
   args->serialized_executable = handle_open(HANDLE_BYTES, sizeof(PJRT_SerializedExecutable));
   args->serialized_executable_deleter = delete_serialized;
   char *at = args->serialized_executable->bytes = allocate(args->serialized_bytes_size);
@@ -198,7 +199,8 @@ static PJRT_Error *deserialize(PJRT_Executable_DeserializeAndLoad_Args *args) {
   own.serialized_executable_size -= skipped + count;
   PJRT_Error *error = HOST_CALL(Executable_DeserializeAndLoad, &own);
   if (!error)
-    args->loaded_executable = adopt(own.loaded_executable, count, memcpy(allocate(count), bytes + skipped, count), peers);
+    args->loaded_executable =
+        adopt(own.loaded_executable, count, memcpy(allocate(count), bytes + skipped, count), peers);
   return error;
 }
 

@@ -1,7 +1,8 @@
 // slice.c: posing as one device of a slice, whose other devices belong to other processes.
 //
 // The CPU plugin has collectives only among the devices of one client. So each process has a client with all of the
-// slice's devices, gets its peers' arguments through files, runs the program on every device, and keeps its own results.
+// slice's devices, gets its peers' arguments through files, runs the program on every device, and keeps its own
+// results.
 #include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -32,7 +33,7 @@ Peers slice_peers(const char *text, size_t length) {
       if (*at != ']') continue;
       // With several kinds of group, a peer's results depend on its own peers.
       for (int d = 0; d < MOST_DEVICES; d++)
- if (row >> d & 1) peers.of[d] = peers.of[d] && peers.of[d] != row ? ~0ULL : row;
+        if (row >> d & 1) peers.of[d] = peers.of[d] && peers.of[d] != row ? ~0ULL : row;
       row = 0;
     }
   }
@@ -64,8 +65,12 @@ static PJRT_Buffer *buffer_like(PJRT_Buffer *like, const char *bytes, PJRT_Devic
   PJRT_Buffer_Dimensions_Args shape = {.buffer = like};
   PJRT_Buffer_ElementType_Args type = {.buffer = like};
   RULE(!HOST_CALL(Buffer_Dimensions, &shape) && !HOST_CALL(Buffer_ElementType, &type), "the CPU plugin lost a shape");
-  PJRT_Client_BufferFromHostBuffer_Args upload = {
-      .client = host_client(), .data = bytes, .type = type.type, .dims = shape.dims, .num_dims = shape.num_dims, .device = device};
+  PJRT_Client_BufferFromHostBuffer_Args upload = {.client = host_client(),
+                                                  .data = bytes,
+                                                  .type = type.type,
+                                                  .dims = shape.dims,
+                                                  .num_dims = shape.num_dims,
+                                                  .device = device};
   RULE(!HOST_CALL(Client_BufferFromHostBuffer, &upload), "the CPU plugin refused an upload");
   return upload.buffer;
 }

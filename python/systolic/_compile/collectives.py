@@ -71,7 +71,9 @@ def runner_for(script: Script, settings: Settings, texts: list[str] | None) -> s
 class _Communicating:
     def __init__(self, script: Script, settings: Settings, texts: list[str] | None) -> None:
         self._script, self._settings = script, settings
-        apart = [dataclasses.replace(step, is_eager=True) if step.target is run_and_wait else step for step in script.steps]
+        apart = [
+            dataclasses.replace(step, is_eager=True) if step.target is run_and_wait else step for step in script.steps
+        ]
         self._run_fused = stages.runner_for(script, settings, texts)
         self._run_split = stages.runner_for(dataclasses.replace(script, steps=apart), settings, texts)
         self._group_names = sorted({str(step.args[-1]) for step in script.steps if step.target is run_and_wait})
@@ -90,7 +92,7 @@ class _Communicating:
     def _all_agree(self, arguments: Sequence[Any]) -> bool:
         if self._stage == "OFF":
             return False
-        groups = map(torch.distributed.distributed_c10d._resolve_process_group, self._group_names)  # type: ignore[arg-type]
+        groups = map(torch._C._distributed_c10d._resolve_process_group, self._group_names)  # type: ignore[arg-type]
         backends = [backend for group in groups if (backend := _distributed.backend_of(group))]
         key = (*(backend.id for backend in backends), *map(_traits, arguments))
         if self._stage == "COMPILE_STAGE" and key in self._verdicts:

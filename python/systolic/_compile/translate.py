@@ -163,7 +163,7 @@ class _Translator:
             if first in self._waited:
                 self._waited.add(node)
             return
-        if collectives.is_wait(node.target) and first in self._waited:
+        if collectives.is_wait(node.target) and isinstance(first, Node) and first in self._waited:
             self._values[node] = self._values[first]
             return
         target: Any = aten.reshape.default if node.target in _AS_RESHAPE else node.target

@@ -54,7 +54,7 @@ def handshake_stage() -> str:
 
 def _accept_local_rank() -> None:
     """Two places in PyTorch compare a device's index with the count of devices before the backend sees it."""
-    torch.nn.parallel._functions._streams = [None] * (_runtime.local_rank() + 1)  # type: ignore[attr-defined]
+    torch.nn.parallel._functions._streams = [None] * (_runtime.local_rank() + 1)
     initialize = dist.init_process_group
 
     @functools.wraps(initialize)

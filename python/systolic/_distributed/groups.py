@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore
 
 from systolic import _C, _distributed, _runtime
 from systolic._distributed import watcher
@@ -45,10 +46,10 @@ def create(options: Any) -> _C.Backend:
             "device, and check TORCH_TPU_TOPOLOGY and TORCH_TPU_SLICEBUILDER_ADDRESSES"
         )
 
-    gloo = dist.ProcessGroupGloo(dist.PrefixStore("gloo", options.store), rank, size, options.timeout)
+    gloo: Any = dist.ProcessGroupGloo(PrefixStore("gloo", options.store), rank, size, options.timeout)
     # A store may outlive a group and hold its keys still, as torchrun's does over restarts.
     rows = _gather(gloo, [secrets.randbits(63), *_own_position(place)])
-    roll = watcher.Roll(dist.PrefixStore(str(rows[0][0]), options.store.clone()), options.group_id, ranks, rank)
+    roll = watcher.Roll(PrefixStore(str(rows[0][0]), options.store.clone()), options.group_id, ranks, rank)
     gloo.barrier().wait()
 
     found = {member: Position(*row[1:]) for member, row in zip(ranks, rows, strict=True)}

@@ -48,12 +48,16 @@ def arrange(
             raise ValueError(f"{name} must hold a positive int for each axis, but got {sizes!r}")
     count = len(slices) * slices[0].numel()
     if math.prod([*shape, *(across or ())]) != count:
-        raise ValueError(f"a mesh of {tuple(shape)}{f' by {tuple(across)}' if across else ''} needs another count of ranks than the job's {count}")
+        raise ValueError(
+            f"a mesh of {tuple(shape)}{f' by {tuple(across)}' if across else ''} needs another count of ranks than the job's {count}"
+        )
     if across is None:
         outermost = next((axis for axis, size in enumerate(shape) if size > 1), 0)
         across = [len(slices) if axis == outermost else 1 for axis in range(len(shape))]
         if shape[outermost] % len(slices):
-            raise ValueError(f"axis {outermost} of {tuple(shape)} cannot be laid across {len(slices)} slices; pass dcn_mesh_shape")
+            raise ValueError(
+                f"axis {outermost} of {tuple(shape)} cannot be laid across {len(slices)} slices; pass dcn_mesh_shape"
+            )
         shape = [size // parts for size, parts in zip(shape, across, strict=True)]
     if math.prod(across) != len(slices):
         raise ValueError(f"dcn_mesh_shape is {tuple(across)}, but the job has {len(slices)} slices")
@@ -83,7 +87,8 @@ def _within_slice(ranks: torch.Tensor, shape: Sequence[int], splits: bool, by_ho
 
 def _assign_axes(bounds: list[int], shape: Sequence[int], splits: bool) -> list[list[int]]:
     """For each axis of the mesh, how much it takes of each physical one. The last axis chooses first."""
-    left, factors = list(bounds), []
+    left = list(bounds)
+    factors: list[list[int]] = []
     for size in reversed(shape):
         # The cores of a chip are the closest of all, so they are offered first.
         wholes = itertools.product(*((bound, 1) for bound in reversed(left)))
@@ -106,7 +111,9 @@ def _snake(sizes: Sequence[int]) -> torch.Tensor:
     """An order of a box's row-major places in which each is next to the one before."""
     order = [0]
     for size in sizes:
-        order = [outer * size + inner for turn, outer in enumerate(order) for inner in range(size)[:: -1 if turn % 2 else 1]]
+        order = [
+            outer * size + inner for turn, outer in enumerate(order) for inner in range(size)[:: -1 if turn % 2 else 1]
+        ]
     return torch.tensor(order, device="cpu")
 
 

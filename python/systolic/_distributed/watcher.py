@@ -15,7 +15,7 @@ import time
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-import torch.distributed as dist
+from torch._C._distributed_c10d import Store
 
 from systolic import _C, _explain
 
@@ -43,7 +43,7 @@ class Meeting(NamedTuple):
 class Roll:
     """One group's keys in the store."""
 
-    def __init__(self, store: dist.Store, name: str, ranks: list[int], own: int) -> None:
+    def __init__(self, store: Store, name: str, ranks: list[int], own: int) -> None:
         self._store, self._name, self._ranks, self._own = store, name, ranks, ranks[own]
         self._announced: dict[str, Any] = {"sequence": 0}
         self.has_lost_store = False

@@ -192,11 +192,15 @@ def _views_like(
         if id(tensor) in by_key:
             yield by_key[id(tensor)].detach()
         else:
-            yield by_key[_storage_of(tensor)].as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).detach()
+            yield (
+                by_key[_storage_of(tensor)].as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).detach()
+            )
 
 
 def _wrapper_on_device(wrapper: torch.Tensor) -> torch.Tensor:
-    return torch.Tensor._make_wrapper_subclass(type(wrapper), wrapper.shape, wrapper.stride(), dtype=wrapper.dtype, device="tpu:0")
+    return torch.Tensor._make_wrapper_subclass(
+        type(wrapper), wrapper.shape, wrapper.stride(), dtype=wrapper.dtype, device=torch.device("tpu", 0)
+    )
 
 
 @contextlib.contextmanager
