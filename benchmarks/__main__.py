@@ -17,7 +17,7 @@ ROUNDS = {
     "compiled_call": 31,
     "compile_depth": 5,
     "attribution": 2,
-    "distributed": 11,
+    "distributed": 7,
 }
 
 

@@ -86,15 +86,15 @@ def replica_groups(ranks: Sequence[int], places: Mapping[int, int], world_size: 
     """
     if world_size % len(ranks):
         return []
-    pattern, free, listed = [rank - min(ranks) for rank in ranks], set(range(world_size)), []
+    pattern, free = [rank - min(ranks) for rank in ranks], set(range(world_size))
     rows = []
     while free and free.issuperset(row := [min(free) + offset for offset in pattern]):
         rows.append(row)
         free.difference_update(row)
     if free or list(ranks) not in rows:
-        listed = [*ranks, *sorted(set(range(world_size)) - set(ranks))]
+        rows = [list(ranks), sorted(set(range(world_size)) - set(ranks))]
     unclaimed = iter(sorted(set(range(world_size)) - set(places.values())))
-    return [places[rank] if rank in places else next(unclaimed) for rank in listed or sum(rows, [])]
+    return [places[rank] if rank in places else next(unclaimed) for row in rows for rank in row]
 
 
 @contextlib.contextmanager

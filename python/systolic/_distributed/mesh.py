@@ -48,9 +48,8 @@ def arrange(
             raise ValueError(f"{name} must hold a positive int for each axis, but got {sizes!r}")
     count = len(slices) * slices[0].numel()
     if math.prod([*shape, *(across or ())]) != count:
-        raise ValueError(
-            f"a mesh of {tuple(shape)}{f' by {tuple(across)}' if across else ''} needs another count of ranks than the job's {count}"
-        )
+        wanted = f"{tuple(shape)} by {tuple(across)}" if across else tuple(shape)
+        raise ValueError(f"a mesh of {wanted} needs another count of ranks than the job's {count}")
     if across is None:
         outermost = next((axis for axis, size in enumerate(shape) if size > 1), 0)
         across = [len(slices) if axis == outermost else 1 for axis in range(len(shape))]

@@ -48,7 +48,8 @@ class Roll:
         self._announced: dict[str, Any] = {"sequence": 0}
         self.has_lost_store = False
         store.set_timeout(_STORE_TIMEOUT)
-        store.multi_set([f"at/{self._own}", f"lines/{self._own}"], [json.dumps(self._announced), "[]"])
+        store.set(f"at/{self._own}", json.dumps(self._announced))
+        store.set(f"lines/{self._own}", "[]")
 
     def call(self, meeting: Meeting, sequence: int) -> str | None:
         """Why the meeting has failed, or None if it may yet succeed."""

@@ -1,4 +1,4 @@
-"""Adapts libraries to "tpu" as each is imported, mostly by adding it to a list of devices. Other devices are unaffected."""
+"""Adapts libraries to "tpu" as each is imported. Most keep a fixed list of devices. Other devices are unaffected."""
 
 import importlib
 import importlib.abc

@@ -29,7 +29,7 @@ class Workload:
         }
 
     def shard(self, count: int) -> None:
-        """Applies FSDP2 to each of the model's repeated layers and to the rest, as the first of that many fake ranks."""
+        """Applies FSDP2 to each repeated layer and to the rest, as the first of that many fake ranks."""
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import fully_shard
         from torch.testing._internal.distributed.fake_pg import FakeStore
