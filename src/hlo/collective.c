@@ -71,10 +71,7 @@ static Val emit_for_host(Builder *b, Val x, Type result) {
 // A gather of weights depends on nothing that the program computes. XLA would be free to run all of them first, and to
 // merge the backward pass's with the forward pass's, and then every layer would be held whole at once.
 static Val after_last_product(Builder *b, Val x) {
-  if (!b->last_product) return x;
-  Type types[] = {val_type(x), val_type(b->last_product)};
-  Instruction barrier = {"stablehlo.optimization_barrier", NULL, VALS(x, b->last_product), {0}, 2, types};
-  return builder_emit_instruction(b, &barrier).items[0];
+  return b->last_product ? v_barrier(b, VALS(x, b->last_product)).items[0] : x;
 }
 
 Val v_collective(Builder *b, Collective collective, ReplicaGroups groups, Val x) {

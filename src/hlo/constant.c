@@ -89,6 +89,4 @@ Val v_table(Builder *b, DType dtype, int count, const double *values) {
   return v_cast(b, builder_emit(b, "stablehlo.constant", written, SHAPE(size_const(b, count)), NO_VALS, value), dtype);
 }
 
-Val v_hide_constant(Builder *b, Val x) {
-  return val_is_constant(x) ? v_unary(b, "stablehlo.optimization_barrier", x) : x;
-}
+Val v_hide_constant(Builder *b, Val x) { return val_is_constant(x) ? v_barrier(b, VALS(x)).items[0] : x; }

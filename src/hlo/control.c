@@ -3,9 +3,19 @@
 
 #include "hlo/v.h"
 
+static Type *types_of(Builder *b, Vals values) {
+  Type *types = SCRATCH(b, Type, values.count);
+  for (int i = 0; i < values.count; i++) types[i] = val_type(values.items[i]);
+  return types;
+}
+
+Vals v_barrier(Builder *b, Vals values) {
+  return builder_emit_instruction(
+      b, &(Instruction){"stablehlo.optimization_barrier", NULL, values, {0}, values.count, types_of(b, values)});
+}
+
 Vals v_while(Builder *b, Vals state, LoopCondition condition, LoopBody body, const void *context) {
-  Type *types = SCRATCH(b, Type, state.count);
-  for (int i = 0; i < state.count; i++) types[i] = val_type(state.items[i]);
+  const Type *types = types_of(b, state);
   Val goes_on = condition(b, region_begin(b, state.count, types).items, context);
   Region *test = region_end(b, VALS(goes_on));
 

@@ -27,20 +27,32 @@ static void encrypt(Builder *b, Val key, Val block[2]) {
   }
 }
 
-Val v_random_bits(Builder *b, Val key, int stream, Shape shape, DType dtype) {
-  bool is_huge = size_lt(b, size_const(b, UINT32_MAX), shape_numel(b, shape));
-  Val index = v_flat_iota(b, is_huge ? DTYPE_U64 : DTYPE_U32, shape);
+DType random_index_dtype(Builder *b, Shape shape) {
+  return size_lt(b, size_const(b, UINT32_MAX), shape_numel(b, shape)) ? DTYPE_U64 : DTYPE_U32;
+}
+
+Val v_random_index(Builder *b, Shape shape) { return v_flat_iota(b, random_index_dtype(b, shape), shape); }
+
+static Val bits_at(Builder *b, Val key, int stream, Val index, DType dtype) {
   Val block[2] = {v_cast(b, index, DTYPE_U32), v_int(b, DTYPE_U32, (int64_t)stream << 16)};
-  if (is_huge) block[1] = v_or(b, block[1], high_word(b, index));
+  if (val_dtype(index) == DTYPE_U64) block[1] = v_or(b, block[1], high_word(b, index));
   encrypt(b, v_cast(b, key, DTYPE_U64), block);
   if (dtype_size(dtype) < 8) return v_cast(b, block[1], dtype);
   Val high = v_shift_left(b, v_cast(b, block[1], DTYPE_U64), 32);
   return v_cast(b, v_or(b, high, v_cast(b, block[0], DTYPE_U64)), dtype);
 }
 
+Val v_random_bits(Builder *b, Val key, int stream, Shape shape, DType dtype) {
+  return bits_at(b, key, stream, v_random_index(b, shape), dtype);
+}
+
 Val v_uniform(Builder *b, Val key, int stream, Shape shape, DType dtype) {
+  return v_uniform_at(b, key, stream, v_random_index(b, shape), dtype);
+}
+
+Val v_uniform_at(Builder *b, Val key, int stream, Val index, DType dtype) {
   int digits = dtype == DTYPE_F64 ? 53 : 24;
-  Val bits = v_random_bits(b, key, stream, shape, dtype_unsigned(dtype));
+  Val bits = bits_at(b, key, stream, index, dtype_unsigned(dtype));
   Val whole =
       v_cast(b, v_shift_right(b, bits, 8 * dtype_size(dtype) - digits), dtype == DTYPE_F64 ? DTYPE_I64 : DTYPE_I32);
   return v_times(b, v_cast(b, whole, dtype), ldexp(1, -digits));

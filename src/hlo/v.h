@@ -212,6 +212,9 @@ Vals v_sort(Builder *b, Val x, int dim, bool descending);
 
 // Loops and branches (control.c).
 
+// The same values, of which XLA computes all before it uses any.
+Vals v_barrier(Builder *b, Vals values);
+
 // A loop's body changes the state in place, keeping its dtypes and sizes.
 typedef Val (*LoopCondition)(Builder *b, const Val *state, const void *context);
 typedef void (*LoopBody)(Builder *b, Val *state, const void *context);
@@ -259,6 +262,11 @@ Val v_put_along(Builder *b, Val x, int dim, Val index, Val updates, Combine comb
 
 // key is a U64 scalar. An op that draws more than once gives each draw another stream, below 2^16.
 Val v_random_bits(Builder *b, Val key, int stream, Shape shape, DType dtype);
+// The indices that those use, and their dtype, which is U32 unless the shape needs U64.
+Val v_random_index(Builder *b, Shape shape);
+DType random_index_dtype(Builder *b, Shape shape);
+// v_uniform's numbers at the given indices.
+Val v_uniform_at(Builder *b, Val key, int stream, Val index, DType dtype);
 // In [0, 1), and standard normal. dtype is F32 or F64.
 Val v_uniform(Builder *b, Val key, int stream, Shape shape, DType dtype);
 Val v_normal(Builder *b, Val key, int stream, Shape shape, DType dtype);

@@ -125,5 +125,6 @@ Val arg_storage_after_write(Args *args, int index, Val update);
 Val result_in_order(Args *args, Val result, const int64_t *order);
 // torch.preserve_format for an argument of the result's rank.
 Val result_like(Args *args, Val result, int index);
+Val result_like_item(Args *args, Val result, int index, int item);
 // channels_last if the argument, or every tensor in it, suggests that.
 Val result_in_format_of(Args *args, Val result, int index);

@@ -1,16 +1,12 @@
 // attention.c: scaled dot-product attention as one op, forward and backward.
-//
-// Query heads are split as [key head, group], so that grouped heads share their keys without copying them. In the
-// equations: b batch, h key head, g group, q query, k key, d and e features.
 #include "ops/attention.h"
 
-#include <math.h>
-
-#include "ops/args.h"
-#include "ops/random.h"
+#include "base/memory.h"
+#include "ops/attention_math.h"
 #include "ops/softmax.h"
 
-enum { BATCH, HEAD, QUERY, FEATURE };
+// Up to this many scores for each head are computed at once, and more in tiles.
+enum { MOST_SCORES = 1 << 20, TILE_LENGTH = 512 };
 
 bool attention_accepts(View query, View key, View value, bool groups_heads) {
   if (query.rank != 4 || key.rank != 4 || value.rank != 4 || !dtype_in(query.dtype, FLOATS)) return false;
@@ -21,30 +17,20 @@ bool attention_accepts(View query, View key, View value, bool groups_heads) {
   return heads_fit && query.sizes[BATCH] == key.sizes[BATCH] && query.sizes[FEATURE] == key.sizes[FEATURE];
 }
 
+// Where an op has its arguments. The key and the value follow the query, and the logsumexp the output.
 typedef struct {
-  Val query, key, value, bias;
-  Shape heads;  // key heads, and the group of query heads on each
-  Val scale;
-  bool is_causal;
-  int dropout;  // the index of its probability among the arguments
-} Attention;
-
-static Val split_heads(Builder *b, const Attention *a, Val x) { return v_split(b, x, HEAD, a->heads); }
-
-static Val join_heads(Builder *b, Val x) { return v_merge(b, x, HEAD, HEAD + 1); }
-
-// Where an op has its arguments. The key and the value follow the query, and is_causal the dropout probability.
-typedef struct {
-  int query, bias, dropout, scale;
-  int seed;  // of a backward op
+  int query, bias, dropout, is_causal, scale;
+  int output, seed;  // of a backward op
 } Places;
+enum { ABSENT = 99 };
 
 static Attention read_attention(Builder *b, Args *args, Places at) {
-  Attention a = {arg_tensor(args, at.query),
+  Attention a = {args,
+                 arg_tensor(args, at.query),
                  arg_tensor(args, at.query + 1),
                  arg_tensor(args, at.query + 2),
                  arg_optional(args, at.bias),
-                 .is_causal = arg_bool(args, at.dropout + 1),
+                 .is_causal = arg_bool(args, at.is_causal),
                  .dropout = at.dropout};
   if (val_rank(a.query) != 4 || val_rank(a.key) != 4 || val_rank(a.value) != 4)
     builder_fail(b, ERR_RUNTIME, "query, key and value must each have 4 dimensions");
@@ -59,106 +45,147 @@ static Attention read_attention(Builder *b, Args *args, Places at) {
   return a;
 }
 
-// [batch, query head, query, key], in the compute dtype.
-static Val scores_of(Builder *b, const Attention *a) {
-  Val products = v_einsum(b, "bhgqd,bhkd->bhgqk", split_heads(b, a, a->query), a->key);
-  Val scores = v_mul(b, join_heads(b, products), a->scale);
-  Shape shape = val_shape(scores);
-  if (a->bias) scores = v_add(b, scores, v_expand_loosely(b, v_cast(b, a->bias, val_dtype(scores)), shape));
-  if (!a->is_causal) return scores;
-  Shape plane = shape_without(shape, DIM_BIT(BATCH) | DIM_BIT(HEAD));
-  Val visible = v_le(b, v_iota(b, DTYPE_I32, plane, 1), v_iota(b, DTYPE_I32, plane, 0));
-  return v_select(b, visible, scores, v_like(b, scores, -INFINITY));
+static bool is_long(Builder *b, const Attention *a) {
+  Size scores = size_mul(b, val_size(b, a->query, POSITION), val_size(b, a->key, POSITION));
+  return size_lt(b, size_const(b, MOST_SCORES), scores);
 }
 
-static Val drop(Builder *b, Args *args, const Attention *a, Val key, Val x) {
-  if (arg_equals(args, a->dropout, 0)) return x;
-  return dropout_apply(b, args, a->dropout, x, dropout_mask(b, args, a->dropout, key, val_shape(x)));
+static Attended attend_at_once(Builder *b, const Attention *a) {
+  Val scores = attention_scores(b, a), peak = v_max_keepdim(b, scores, DIM_BIT(3));
+  Val weights = v_exp(b, v_sub(b, scores, attention_usable_peak(b, peak)));
+  return attention_normalize(b, peak, v_sum_keepdim(b, weights, DIM_BIT(3)), attention_mix(b, a, weights));
 }
 
 // Callers go on to merge the heads of each position, which this order makes a view.
-static Val with_heads_inside(Args *args, Val x) {
-  return result_in_order(args, x, (int64_t[]){BATCH, QUERY, HEAD, FEATURE});
+static Val output_of(Builder *b, const Attention *a, Attended attended) {
+  Val output = v_cast(b, attended.output, val_dtype(a->query));
+  return result_in_order(a->args, output, (int64_t[]){BATCH, POSITION, HEAD, FEATURE});
+}
+
+static Val logsumexp_of(Builder *b, Attended attended) {
+  return v_squeeze(b, v_add(b, attended.normalizer.peak, v_log(b, attended.normalizer.total)), DIM_BIT(3));
 }
 
 static Val attend(Builder *b, Args *args, Places at) {
   Attention a = read_attention(b, args, at);
   REQUIRE(b, arg_within(args, a.dropout, 0, 1), "dropout probability has to be between 0 and 1, but got %g",
           arg_example(args, a.dropout));
-  DType dtype = val_dtype(a.query);
-  Val scores = scores_of(b, &a);
-
-  // A row with every key masked gives zeros, not NaN.
-  Val peak = v_max_keepdim(b, scores, DIM_BIT(3));
-  Val is_masked = v_eq(b, peak, v_like(b, peak, -INFINITY));
-  peak = v_keep(b, v_not(b, is_masked), peak);
-  Val weights = v_exp(b, v_sub(b, scores, peak));
-  Val total = v_select(b, is_masked, v_like(b, peak, 1), v_sum_keepdim(b, weights, DIM_BIT(3)));
-
-  Val key = arg_equals(args, a.dropout, 0) ? v_int(b, DTYPE_U64, 0) : arg_random_key(args);
-  Val kept = split_heads(b, &a, v_cast(b, drop(b, args, &a, key, weights), dtype));
-  Val output = v_div(b, join_heads(b, v_einsum(b, "bhgqk,bhke->bhgqe", kept, a.value)), total);
-  Val logsumexp = v_squeeze(b, v_add(b, peak, v_log(b, total)), DIM_BIT(3));
-  Val seed = v_bitcast(b, key, DTYPE_I64);
-  return val_tuple(b, VALS(with_heads_inside(args, v_cast(b, output, dtype)), logsumexp, NULL, NULL,
-                           val_integer(b, val_size(b, a.query, QUERY)), val_integer(b, val_size(b, a.key, QUERY)), seed,
-                           v_like(b, seed, 0), NULL));
+  if (!arg_equals(args, a.dropout, 0)) a.random_key = arg_random_key(args);
+  if (builder_failed(b)) return val_poison();
+  Attended attended =
+      is_long(b, &a) ? attention_in_tiles(b, &a, (TileSizes){TILE_LENGTH, TILE_LENGTH}) : attend_at_once(b, &a);
+  Val seed = v_bitcast(b, a.random_key ? a.random_key : v_int(b, DTYPE_U64, 0), DTYPE_I64);
+  return val_tuple(b, VALS(output_of(b, &a, attended), logsumexp_of(b, attended), NULL, NULL,
+                           val_integer(b, val_size(b, a.query, POSITION)), val_integer(b, val_size(b, a.key, POSITION)),
+                           seed, v_like(b, seed, 0), NULL));
 }
 
-// The gradients of the query, the key, the value and the bias.
+// Under a mask of -1e38 the saved logsumexp has lost the sum to rounding, so with a mask it is not used.
+static AttentionGradients differentiate_in_tiles(Builder *b, const Attention *a, Places at, TileSizes tile) {
+  Val grad = arg_as(a->args, 0, val_dtype(a->query));
+  if (a->bias) return attention_gradients_in_tiles(b, a, tile, grad, NULL, NULL);
+  return attention_gradients_in_tiles(b, a, tile, grad, arg_tensor(a->args, at.output),
+                                      arg_tensor(a->args, at.output + 1));
+}
+
+// Those of the query, the key, the value and the bias.
+static Vals gradient_results(Builder *b, const Attention *a, AttentionGradients gradients, bool wants_bias) {
+  Val *results = SCRATCH(b, Val, 4), sums[] = {gradients.query, gradients.key, gradients.value};
+  for (int i = 0; i < 3; i++) results[i] = result_like(a->args, v_cast(b, sums[i], val_dtype(a->query)), 1 + i);
+  if (wants_bias) results[3] = v_cast(b, v_sum_to(b, gradients.scores, val_shape(a->bias)), val_dtype(a->bias));
+  return (Vals){4, results};
+}
+
 static Val attend_backward(Builder *b, Args *args, Places at, bool wants_bias) {
   if (!arg_given(args, 0)) return val_tuple(b, VALS(NULL, NULL, NULL, NULL));
   Attention a = read_attention(b, args, at);
-  DType dtype = val_dtype(a.query);
-  Val grad = arg_as(args, 0, dtype), grouped_grad = split_heads(b, &a, grad);
-  Val key = arg_equals(args, a.dropout, 0) ? NULL : v_bitcast(b, arg_tensor(args, at.seed), DTYPE_U64);
-
-  // The saved logsumexp would spare these two reductions, but under a mask of -1e38 it has lost the sum to rounding.
-  Val weights = softmax_or_zeros(b, scores_of(b, &a), 3);
-  Val kept = split_heads(b, &a, v_cast(b, drop(b, args, &a, key, weights), dtype));
-  Val grad_value = v_einsum(b, "bhgqk,bhgqe->bhke", kept, grouped_grad);
-
-  Val grad_weights = drop(b, args, &a, key, join_heads(b, v_einsum(b, "bhgqe,bhke->bhgqk", grouped_grad, a.value)));
-  Val expected = v_sum_keepdim(b, v_mul(b, weights, grad_weights), DIM_BIT(3));
-  Val grad_scores = v_mul(b, weights, v_sub(b, grad_weights, expected));
-  Val scaled = split_heads(b, &a, v_cast(b, v_mul(b, grad_scores, a.scale), dtype));
-  Val grad_query = join_heads(b, v_einsum(b, "bhgqk,bhkd->bhgqd", scaled, a.key));
-  Val grad_key = v_einsum(b, "bhgqk,bhgqd->bhkd", scaled, split_heads(b, &a, a.query));
-
-  Val grad_bias = NULL;
-  if (a.bias && wants_bias) grad_bias = v_cast(b, v_sum_to(b, grad_scores, val_shape(a.bias)), val_dtype(a.bias));
-  return val_tuple(
-      b, VALS(result_like(args, v_cast(b, grad_query, dtype), 1), result_like(args, v_cast(b, grad_key, dtype), 2),
-              result_like(args, v_cast(b, grad_value, dtype), 3), grad_bias));
+  if (!arg_equals(args, a.dropout, 0)) a.random_key = v_bitcast(b, arg_tensor(args, at.seed), DTYPE_U64);
+  if (builder_failed(b)) return val_tuple(b, VALS(NULL, NULL, NULL, NULL));
+  wants_bias = wants_bias && a.bias;
+  // PyTorch expands a mask before the op sees it, so its gradient is as large as the scores are.
+  AttentionGradients gradients = is_long(b, &a) && !wants_bias
+                                     ? differentiate_in_tiles(b, &a, at, (TileSizes){TILE_LENGTH, TILE_LENGTH})
+                                     : attention_gradients(b, &a, softmax_or_zeros(b, attention_scores(b, &a), 3),
+                                                           arg_as(args, 0, val_dtype(a.query)), NULL);
+  return val_tuple(b, gradient_results(b, &a, gradients, wants_bias));
 }
 
 // _scaled_dot_product_fused_attention_overrideable(Tensor query, Tensor key, Tensor value, Tensor? attn_bias,
 //     float dropout_p, bool is_causal, bool return_debug_mask, *, float? scale) -> (Tensor output, Tensor logsumexp,
 //     Tensor cum_seq_q, Tensor cum_seq_k, SymInt max_q, SymInt max_k, Tensor philox_seed, Tensor philox_offset,
 //     Tensor debug_attn_mask)
-static Val lower_attention(Builder *b, Args *args) { return attend(b, args, (Places){0, 3, 4, 7}); }
+static Val lower_attention(Builder *b, Args *args) { return attend(b, args, (Places){0, 3, 4, 5, 7}); }
 
 // _scaled_dot_product_fused_attention_overrideable_backward(Tensor grad_out, Tensor query, Tensor key, Tensor value,
 //     Tensor attn_bias, bool[4] grad_input_mask, Tensor out, Tensor logsumexp, Tensor cum_seq_q, Tensor cum_seq_k,
 //     SymInt max_q, SymInt max_k, float dropout_p, bool is_causal, Tensor philox_seed, Tensor philox_offset, *,
 //     float? scale) -> (Tensor grad_query, Tensor grad_key, Tensor grad_value, Tensor grad_attn_bias)
 static Val lower_attention_backward(Builder *b, Args *args) {
-  return attend_backward(b, args, (Places){1, 4, 12, 16, 14}, arg_wants(args, 5, 3));
+  return attend_backward(b, args, (Places){1, 4, 12, 13, 16, 6, 14}, arg_wants(args, 5, 3));
 }
 
 // _scaled_dot_product_cudnn_attention(Tensor query, Tensor key, Tensor value, Tensor? attn_bias,
 //     bool compute_log_sumexp, float dropout_p, bool is_causal, bool return_debug_mask, *, float? scale)
 // It has the same results. Programs that were traced on CUDA call it.
-static Val lower_cudnn_attention(Builder *b, Args *args) { return attend(b, args, (Places){0, 3, 5, 8}); }
+static Val lower_cudnn_attention(Builder *b, Args *args) { return attend(b, args, (Places){0, 3, 5, 6, 8}); }
 
 // _scaled_dot_product_cudnn_attention_backward(Tensor grad_out, Tensor query, Tensor key, Tensor value, Tensor out,
 //     Tensor logsumexp, Tensor philox_seed, Tensor philox_offset, Tensor attn_bias, Tensor cum_seq_q, Tensor cum_seq_k,
 //     SymInt max_q, SymInt max_k, float dropout_p, bool is_causal, *, float? scale) -> (Tensor, Tensor, Tensor)
 static Val lower_cudnn_attention_backward(Builder *b, Args *args) {
-  return val_tuple(b, (Vals){3, val_items(b, attend_backward(b, args, (Places){1, 8, 13, 15, 6}, false)).items});
+  return val_tuple(b, (Vals){3, val_items(b, attend_backward(b, args, (Places){1, 8, 13, 14, 15, 4, 6}, false)).items});
 }
 
+// The window follows is_causal, and the sizes of the tiles the scale: two for each pass.
+static Attention read_splash(Builder *b, Args *args, Places at, int pass, TileSizes *tile) {
+  Attention a = read_attention(b, args, at);
+  Ints tiles = arg_ints(args, at.scale + 1);
+  int64_t window = arg_int(args, at.is_causal + 1);
+  bool has_window = arg_given(args, at.is_causal + 1), are_positive = tiles.count == 4;
+  for (int i = 0; i < tiles.count; i++) are_positive = are_positive && tiles.items[i] > 0;
+  if (!are_positive) builder_fail(b, ERR_VALUE, "it needs four positive sizes of tiles");
+  if (window < 0 || (has_window && !a.is_causal))
+    builder_fail(b, ERR_VALUE, "a window must be causal and at least 0, but got %lld", (long long)window);
+  Size heads = size_mul(b, a.heads.dims[0], a.heads.dims[1]), zero = size_const(b, 0);
+  bool fits = size_eq(b, heads, val_size(b, a.query, HEAD)) &&
+              size_eq(b, val_size(b, a.query, BATCH), val_size(b, a.key, BATCH)) &&
+              shape_eq(b, shape_without(val_shape(a.key), DIM_BIT(FEATURE)),
+                       shape_without(val_shape(a.value), DIM_BIT(FEATURE))) &&
+              size_lt(b, zero, shape_numel(b, val_shape(a.query))) &&
+              size_lt(b, zero, shape_numel(b, val_shape(a.value)));
+  if (!fits)
+    builder_fail(b, ERR_VALUE, "the query %s, the key %s and the value %s are empty, or do not fit together",
+                 shape_text(b, val_shape(a.query)), shape_text(b, val_shape(a.key)), shape_text(b, val_shape(a.value)));
+  if (builder_failed(b)) return a;
+  *tile = (TileSizes){tiles.items[2 * (ptrdiff_t)pass], tiles.items[2 * pass + 1]};
+  if (has_window) a.window = v_int(b, DTYPE_I32, MIN(window, INT32_MAX));
+  return a;
+}
+
+static Val lower_splash_attention(Builder *b, Args *args) {
+  TileSizes tile = {0};
+  Attention a = read_splash(b, args, (Places){0, ABSENT, ABSENT, 3, 5}, 0, &tile);
+  if (builder_failed(b)) return val_poison();
+  Attended attended = attention_in_tiles(b, &a, tile);
+  return val_tuple(b, VALS(output_of(b, &a, attended), logsumexp_of(b, attended)));
+}
+
+static Val lower_splash_attention_backward(Builder *b, Args *args) {
+  TileSizes tile = {0};
+  Places at = {1, ABSENT, ABSENT, 6, 8, 4};
+  Attention a = read_splash(b, args, at, 1, &tile);
+  if (builder_failed(b)) return val_poison();
+  return val_tuple(b, (Vals){3, gradient_results(b, &a, differentiate_in_tiles(b, &a, at, tile), false).items});
+}
+
+#define SPLASH_SETTINGS "bool is_causal, int? window, float? scale, int[] tiles"
+
 const OpDef attention_ops[] = {
+    {"_splash_attention", lower_splash_attention, FLOATS,
+     .schema = "(Tensor query, Tensor key, Tensor value, " SPLASH_SETTINGS ") -> (Tensor, Tensor)"},
+    {"_splash_attention_backward", lower_splash_attention_backward, FLOATS,
+     .schema = "(Tensor grad, Tensor query, Tensor key, Tensor value, Tensor output, Tensor logsumexp, " SPLASH_SETTINGS
+               ") -> (Tensor, Tensor, Tensor)"},
     {"_scaled_dot_product_cudnn_attention", lower_cudnn_attention, FLOATS, RANDOM},
     {"_scaled_dot_product_cudnn_attention_backward", lower_cudnn_attention_backward, FLOATS},
     {"_scaled_dot_product_fused_attention_overrideable", lower_attention, FLOATS, RANDOM},

@@ -93,8 +93,7 @@ Val result_in_order(Args *args, Val result, const int64_t *order) {
   return result;
 }
 
-Val result_like(Args *args, Val result, int index) {
-  const View *view = &args_at(args, index)->view;
+static Val result_like_view(Args *args, Val result, const View *view) {
   int rank = val_rank(result);
   if (view->rank != rank || rank == 0) return result;
   int64_t sizes[MAX_RANK];
@@ -107,6 +106,14 @@ Val result_like(Args *args, Val result, int index) {
                       layout.strides);
   VECTOR_PUSH(args->layouts, layout);
   return result;
+}
+
+Val result_like(Args *args, Val result, int index) {
+  return result_like_view(args, result, &args_at(args, index)->view);
+}
+
+Val result_like_item(Args *args, Val result, int index, int item) {
+  return result_like_view(args, result, &args_at(args, index)->items[item].view);
 }
 
 // Tensor::suggest_memory_format, which settles ambiguous strides in favour of row-major.

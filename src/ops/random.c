@@ -14,8 +14,8 @@ Val standard_exponential(Builder *b, Val key, Shape shape, DType dtype) {
   return v_neg(b, v_log1p(b, v_neg(b, open_uniform(b, key, 0, shape, dtype))));
 }
 
-Val dropout_mask(Builder *b, Args *args, int probability, Val key, Shape shape) {
-  return v_ge(b, v_uniform(b, key, 0, shape, DTYPE_F32), arg_as(args, probability, DTYPE_F32));
+Val dropout_mask(Builder *b, Args *args, int probability, Val key, Val index) {
+  return v_ge(b, v_uniform_at(b, key, 0, index, DTYPE_F32), arg_as(args, probability, DTYPE_F32));
 }
 
 Val dropout_apply(Builder *b, Args *args, int probability, Val x, Val mask) {
@@ -31,7 +31,7 @@ static Val lower_native_dropout(Builder *b, Args *args) {
   REQUIRE(b, arg_within(args, 1, 0, 1), "dropout probability has to be between 0 and 1, but got %g",
           arg_example(args, 1));
   if (!arg_int_or(args, 2, true)) return val_tuple(b, VALS(x, v_full(b, DTYPE_BOOL, val_shape(x), 1)));
-  Val mask = dropout_mask(b, args, 1, arg_random_key(args), val_shape(x));
+  Val mask = dropout_mask(b, args, 1, arg_random_key(args), v_random_index(b, val_shape(x)));
   Val output = v_cast(b, dropout_apply(b, args, 1, x, mask), val_dtype(x));
   return val_tuple(b, VALS(result_like(args, output, 0), result_like(args, mask, 0)));
 }

@@ -8,6 +8,6 @@ Val open_uniform(Builder *b, Val key, int stream, Shape shape, DType dtype);
 // Positive and finite.
 Val standard_exponential(Builder *b, Val key, Shape shape, DType dtype);
 
-// True where an element is kept. probability is the index of that argument.
-Val dropout_mask(Builder *b, Args *args, int probability, Val key, Shape shape);
+// True where an element is kept. probability is the index of that argument; for index, see v_random_index.
+Val dropout_mask(Builder *b, Args *args, int probability, Val key, Val index);
 Val dropout_apply(Builder *b, Args *args, int probability, Val x, Val mask);

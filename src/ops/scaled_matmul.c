@@ -164,6 +164,28 @@ static Val lower_grouped_mm(Builder *b, Args *args) {
   return v_cast(b, grouped_product(b, x, y, arg_optional(args, 2)), arg_dtype_or(args, 4, val_dtype(x)));
 }
 
+// Of the first two arguments, promoted, where the third gives the groups' sizes.
+static Val ragged_product(Builder *b, Args *args, int second_rank) {
+  DType dtype = args_result_type(args, 3);
+  Val x = arg_as(args, 0, dtype), y = arg_as(args, 1, dtype), sizes = arg_tensor(args, 2);
+  REQUIRE(b, val_rank(x) == 2 && val_rank(y) == second_rank && val_rank(sizes) == 1,
+          "the arguments must have 2, %d and 1 dimensions, but are %s, %s and %s", second_rank,
+          shape_text(b, val_shape(x)), shape_text(b, val_shape(y)), shape_text(b, val_shape(sizes)));
+  REQUIRE(b, dtype_in(val_dtype(sizes), INTS), "group_sizes must be integers, but got %s",
+          dtype_name(val_dtype(sizes)));
+  check_dtype(b, dtype, REALS);
+  v_check(b,
+          v_and(b, v_ge(b, sizes, v_like(b, sizes, 0)),
+                v_le(b, v_cast(b, sizes, DTYPE_I64), v_size(b, val_size(b, x, 0), DTYPE_I64))),
+          ERR_RUNTIME, "a group's size is negative, or more than there are rows");
+  Val ends = v_scan(b, v_cast(b, sizes, DTYPE_I32), 0, COMBINE_SUM);
+  return v_cast(b, grouped_product(b, second_rank == 2 ? v_transpose(b, x, 0, 1) : x, y, ends), dtype);
+}
+
+static Val lower_ragged_dot(Builder *b, Args *args) { return ragged_product(b, args, 3); }
+
+static Val lower_ragged_dot_weight_grad(Builder *b, Args *args) { return ragged_product(b, args, 2); }
+
 // Scales dim of the product, which came from the given operand.
 static Val scale_groups(Builder *b, Val product, int dim, Val operand, Val scale, Val ends) {
   REQUIRE(b, val_dtype(scale) == DTYPE_F32, "scales must be float32, but got %s", dtype_name(val_dtype(scale)));
@@ -197,6 +219,9 @@ const OpDef scaled_matmul_ops[] = {
     {"_scaled_mm", lower_scaled_mm},
     {"_scaled_mm_v2", lower_scaled_mm_v2},
     {"_grouped_mm", lower_grouped_mm, FLOATS},
+    {"_ragged_dot", lower_ragged_dot, .schema = "(Tensor lhs, Tensor rhs, Tensor group_sizes) -> Tensor"},
+    {"_ragged_dot_weight_grad", lower_ragged_dot_weight_grad,
+     .schema = "(Tensor lhs, Tensor grad_output, Tensor group_sizes) -> Tensor"},
     {"_scaled_grouped_mm", lower_scaled_grouped_mm, FLOAT8S},
     {0},
 };

@@ -53,6 +53,9 @@ typedef struct {
   // For an op whose result's size depends on data: returns an integer scalar, which is read from the device before
   // lower runs, or else a val_integer if this call needs no read. See arg_measured.
   Lowering measure;
+
+  // For an op that ATen lacks: its arguments and results. It is then defined, in the namespace tpu.
+  const char *schema;
 } OpDef;
 
 static inline bool op_is_pointwise(const OpDef *op) { return !op->lower || (op->flags & POINTWISE); }

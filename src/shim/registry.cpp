@@ -50,6 +50,10 @@ class Registry {
 
   // Overloads that rows name come first, so that they are never taken as derived from another row.
   void add(const OpDef *row, std::atomic<int64_t> *call_count, bool derived) {
+    if (row->schema) {
+      if (!derived) define(row, call_count);
+      return;
+    }
     std::string_view text = row->name;
     size_t dot = text.find('.');
     std::string name(text.substr(0, dot));
@@ -71,6 +75,14 @@ class Registry {
   }
 
  private:
+  void define(const OpDef *row, std::atomic<int64_t> *count) {
+    c10::FunctionSchema schema = torch::schema(c10::str("tpu::", row->name, row->schema).c_str());
+    own_.def(c10::FunctionSchema(schema), {at::Tag::pt2_compliant_tag});
+    own_.impl(row->name, torch::dispatch(c10::DispatchKey::PrivateUse1,
+                                         torch::CppFunction::makeFromBoxedFunctor(
+                                             std::make_unique<Kernel>(row, schema, schema, count))));
+  }
+
   // A kernel for such an op would cost it its gradient.
   static bool is_composite(const c10::OperatorHandle &op) {
     return op.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd);
@@ -85,6 +97,7 @@ class Registry {
   }
 
   torch::Library library_{torch::Library::IMPL, "aten", c10::DispatchKey::PrivateUse1, __FILE__, __LINE__};
+  torch::Library own_{torch::Library::FRAGMENT, "tpu", std::nullopt, __FILE__, __LINE__};
   std::unordered_map<std::string, std::vector<c10::OperatorHandle>> overloads_;
 };
 
@@ -111,7 +124,8 @@ std::vector<std::pair<std::string, int64_t>> row_call_counts() {
   std::vector<std::pair<std::string, int64_t>> counts;
   counts.reserve(call_counts.size());
   for (size_t i = 0; i < call_counts.size(); i++)
-    counts.emplace_back(op_table_row(static_cast<int>(i))->name, call_counts[i]);
+    if (!op_table_row(static_cast<int>(i))->schema)
+      counts.emplace_back(op_table_row(static_cast<int>(i))->name, call_counts[i]);
   return counts;
 }
 

@@ -87,6 +87,7 @@ void upload(const at::Tensor &to, const at::Tensor &from, int64_t padded_dims);
 
 void register_table();
 extern std::atomic<int64_t> fallback_count;
+// Of the rows for ATen's ops.
 std::vector<std::pair<std::string, int64_t>> row_call_counts();
 
 }  // namespace systolic

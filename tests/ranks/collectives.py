@@ -203,6 +203,33 @@ def functional_forms(m):
 
 
 @case
+def along_a_dimension(m):
+    parts, own = m.data(2, 3, m.size)
+    assert_same(torch.tpu.ops.all_gather_dim(own, -2, m.group), torch.cat(parts, 1))
+    assert_same(torch.tpu.ops.reduce_scatter_dim(own, 2, m.group, "max"), torch.stack(parts).amax(0)[..., m.rank, None])
+
+
+@case
+def ragged_rows(m):
+    def size(sender, receiver):
+        return (sender + 2 * receiver) % 3
+
+    parts, own = m.data(2 * m.size, 3)
+    ranks, output = range(m.size), torch.full((2 * m.size + 1, 3), 9.0)
+    vectors = [[2 * to for to in ranks], [size(m.rank, to) for to in ranks], [2 * m.rank + 1] * m.size]
+    vectors = torch.tensor([*vectors, [size(of, m.rank) for of in ranks]], dtype=torch.int32).to("tpu")
+    inputs = (own.requires_grad_(), output.to("tpu").requires_grad_())
+    result = torch.tpu.ops.ragged_all_to_all(*inputs, *vectors, m.group.group_name)
+    gradients = torch.autograd.grad(result, inputs, torch.full(result.shape, m.rank + 1.0).to("tpu"))
+    expected = [torch.zeros_like(parts[0]), torch.full(result.shape, m.rank + 1.0)]
+    for peer in ranks:
+        rows = slice(2 * peer + 1, 2 * peer + 1 + size(peer, m.rank))
+        output[rows], expected[1][rows] = parts[peer][2 * m.rank :][: size(peer, m.rank)], 0
+        expected[0][2 * peer :][: size(m.rank, peer)] = peer + 1
+    assert_same((result, *gradients), (output, *expected))
+
+
+@case
 def apart_unequal_parts(m):
     def part(sender, receiver):
         return torch.full(((sender + 2 * receiver) % 3, 2), 10.0 * sender + receiver)
@@ -248,6 +275,10 @@ def apart_point_to_point(m):
     for work in works:
         work.wait()
     assert_same((first, second), (parts[m.rank - 1], -parts[m.rank - 1]))
+    if m.group is dist.group.WORLD and m.rank < 2:
+        pair = [torch.full((length,), float(m.rank)).to("tpu") for length in (2, 3)]
+        (torch.tpu.ops.send if m.rank else torch.tpu.ops.recv)(pair, 1 - m.rank, 5)
+        assert_same(pair, [torch.ones(2), torch.ones(3)])
     if m.rank:
         dist.send(torch.tensor(dist.get_rank(), device="tpu"), m.ranks[0], m.group)
     senders = []

@@ -64,7 +64,7 @@ def to_cpu(tensor: torch.Tensor) -> torch.Tensor:
 def _is_opaque(target: Callable[..., Any]) -> bool:
     if not isinstance(target, torch._ops.OpOverload):
         return isinstance(target, torch._ops.HigherOrderOperator)
-    if target.namespace not in ("aten", "prims") or torch.Tag.inplace_view in target.tags:
+    if target.namespace not in ("aten", "prims", "tpu") or torch.Tag.inplace_view in target.tags:
         return True
     schema = target._schema
     return not schema.returns and not schema.is_mutable and target.overloadpacket not in _RECORDED_CHECKS

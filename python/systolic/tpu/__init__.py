@@ -1,5 +1,6 @@
 """`torch.tpu`: the interface of the device "tpu"."""
 
+import importlib
 import sys
 import types
 
@@ -109,6 +110,8 @@ __all__ = [
     "synchronize",
 ]
 
+# They would slow `import torch`.
+_LAZY_MODULES = ("ops",)
 # PyTorch looks this up on a device's module.
 _is_in_bad_fork = _C.is_forked
 
@@ -137,8 +140,13 @@ class _Module(types.ModuleType):
         # Activation checkpointing restores the random state only if this is true.
         return is_initialized()
 
+    def __getattr__(self, name: str) -> types.ModuleType:
+        if name not in _LAZY_MODULES:
+            raise AttributeError(f"module 'torch.tpu' has no attribute {name!r}")
+        return importlib.import_module(f"{__name__}.{name}")
+
     def __dir__(self) -> list[str]:
-        return [*super().__dir__(), "allow_excess_precision", "eager_mode"]
+        return sorted({*super().__dir__(), "allow_excess_precision", "eager_mode", *_LAZY_MODULES})
 
 
 sys.modules[__name__].__class__ = _Module

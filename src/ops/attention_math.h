@@ -1,0 +1,58 @@
+// attention_math.h: the formulas of attention, for all of its scores at once or for one tile of them.
+//
+// Query heads are split as [key head, group], so that grouped heads share their keys without copying them. In the
+// equations: b batch, h key head, g group, q query, k key, d and e features.
+#pragma once
+
+#include "ops/args.h"
+
+enum { BATCH, HEAD, POSITION, FEATURE };
+
+typedef struct {
+  Args *args;
+  Val query, key, value, bias;
+  Shape heads;  // key heads, and the group of query heads on each
+  Val scale;
+  bool is_causal;
+  Val window;      // how many earlier keys a causal query sees; NULL for all
+  int dropout;     // the index of its probability among the arguments
+  Val random_key;  // NULL without dropout
+  // Only for a tile: where it starts, and the lengths of the whole.
+  Val first_query, first_key;
+  Size query_count, key_count;
+} Attention;
+
+// For each query, in the compute dtype, with a last dimension of 1. A query that sees no key has 0 and 1.
+typedef struct {
+  Val peak, total;
+} Normalizer;
+
+typedef struct {
+  Val output;
+  Normalizer normalizer;
+} Attended;
+
+typedef struct {
+  Val query, key, value, scores;
+} AttentionGradients;
+
+// [batch, query head, query, key], in the compute dtype.
+Val attention_scores(Builder *b, const Attention *a);
+// Zero where the peak is -inf, so that a row with every key masked gives zeros, not NaN.
+Val attention_usable_peak(Builder *b, Val peak);
+// The values, summed by weights that need not be normalized. It applies dropout.
+Val attention_mix(Builder *b, const Attention *a, Val weights);
+// From the true peak, and from the weights' sum and mix relative to the usable one.
+Attended attention_normalize(Builder *b, Val peak, Val total, Val mixed);
+// expected is each query's sum of output times gradient, or NULL if the weights cover every key.
+AttentionGradients attention_gradients(Builder *b, const Attention *a, Val weights, Val grad, Val expected);
+
+// In memory linear in the lengths (attention_tiles.c). Tiles that causality or the window hides are skipped.
+
+typedef struct {
+  int64_t queries, keys;
+} TileSizes;
+Attended attention_in_tiles(Builder *b, const Attention *a, TileSizes tile);
+// It gives no gradient of the scores. Without a forward pass's results, which then are NULL, it repeats that.
+AttentionGradients attention_gradients_in_tiles(Builder *b, const Attention *a, TileSizes tile, Val grad, Val output,
+                                                Val logsumexp);

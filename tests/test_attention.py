@@ -1,0 +1,165 @@
+"""Attention in tiles, against the CPU's in double precision."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from systolic import _C
+from systolic.recording import Recording
+from tests.support import assert_same, compiled, counted, moved, needs_libtpu, run_python
+
+# Just over the most scores that are computed at once, and no multiple of a tile.
+QUERIES, KEYS = 1030, 1100
+
+
+def operands(queries=QUERIES, keys=KEYS, heads=2, key_heads=2, dtype=torch.float32):
+    torch.manual_seed(0)
+    shapes = [(2, heads, queries, 8), (2, key_heads, keys, 8), (2, key_heads, keys, 8)]
+    return [torch.randn(shape, dtype=dtype, requires_grad=True) for shape in shapes]
+
+
+def with_gradients(function, inputs):
+    output = function(*inputs)
+    weights = torch.linspace(-1, 1, output.numel()).view(output.shape).to(output)
+    return [output, *torch.autograd.grad(output, [each for each in inputs if each.requires_grad], weights)]
+
+
+def assert_matches(function, reference, inputs, tolerance=2e-5, on_device=None):
+    exact = [
+        each.detach().double().requires_grad_(each.requires_grad) if each.is_floating_point() else each
+        for each in inputs
+    ]
+    with counted() as growth:
+        actual = with_gradients(function, on_device or moved(inputs))
+    assert growth["padding_faults"] == 0
+    assert_same(actual, with_gradients(reference, exact), rtol=tolerance, atol=tolerance, check_dtype=False)
+
+
+def padded(tensor, dims):
+    _C.upload(copy := torch.empty_like(tensor, device="tpu"), tensor.detach(), sum(1 << dim for dim in dims))
+    return copy.requires_grad_(tensor.requires_grad)
+
+
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [
+        ({}, {}),
+        ({}, {"is_causal": True, "scale": 0.7}),
+        ({"queries": 2100, "keys": 600}, {"is_causal": True}),
+        ({"heads": 4}, {"enable_gqa": True}),
+    ],
+)
+def test_long_attention(shape, options):
+    def attend(*inputs):
+        return F.scaled_dot_product_attention(*inputs, **options)
+
+    assert "stablehlo.while" in Recording(attend, *(each.detach() for each in operands(**shape))).stablehlo
+    assert_matches(attend, attend, operands(**shape))
+
+
+def masks():
+    torch.manual_seed(1)
+    hides_rows = torch.rand(QUERIES, KEYS) > 0.5
+    hides_rows[3], hides_rows[600, :700] = False, False
+    huge = torch.zeros(2, 1, QUERIES, KEYS).masked_fill(~hides_rows, torch.finfo(torch.float32).min)
+    return {
+        "whole rows": hides_rows,
+        "keys": torch.arange(KEYS) < torch.tensor([5, 900]).view(2, 1, 1, 1),
+        "lowest float": huge,
+        "trained": torch.randn(2, 1, KEYS, requires_grad=True),
+    }
+
+
+@pytest.mark.parametrize("name", masks())
+def test_masks(name):
+    def reference(query, key, value, mask):
+        bias = mask if mask.is_floating_point() else torch.where(mask, 0, -math.inf)
+        # The lowest float swallows the scores in single precision, as it does in double.
+        return torch._safe_softmax(query @ key.mT / math.sqrt(8) + bias, -1) @ value
+
+    assert_matches(F.scaled_dot_product_attention, reference, [*operands(), masks()[name]])
+
+
+def test_padded_lengths_and_batches():
+    def attend(*inputs):
+        return F.scaled_dot_product_attention(*inputs, is_causal=len(inputs) == 3)
+
+    for inputs in (operands(), [*operands(), masks()["whole rows"]]):
+        assert_matches(attend, attend, inputs, on_device=[padded(each, (each.dim() - 2,)) for each in inputs])
+
+
+def test_bfloat16():
+    attend = F.scaled_dot_product_attention
+    assert_matches(attend, attend, operands(dtype=torch.bfloat16), tolerance=2e-2)
+
+
+def test_dropout_draws_what_the_whole_would():
+    inputs = operands()
+    torch.tpu.manual_seed(5)
+    kept = torch.native_dropout(torch.ones(2, 2, QUERIES, KEYS, device="tpu"), 0.25, True)[0].cpu()
+    torch.tpu.manual_seed(5)
+    assert_matches(
+        lambda *each: F.scaled_dot_product_attention(*each, dropout_p=0.25),
+        lambda query, key, value: (torch.softmax(query @ key.mT / math.sqrt(8), -1) * kept) @ value,
+        inputs,
+    )
+
+
+@pytest.mark.parametrize(
+    ("window", "is_causal", "compiles"),
+    [(None, True, False), (None, False, False), (0, False, False), (21, True, True)],
+)
+def test_splash(window, is_causal, compiles, fresh_dynamo):
+    def attend(*inputs):
+        blocks = {"block_q": 16, "block_kv": 8, "block_q_dkv": 1, "block_kv_dkv": 32}
+        return torch.tpu.ops.splash_sdpa(
+            *inputs, is_causal=is_causal, local_window_size=window, enable_gqa=True, **blocks
+        )
+
+    distance = torch.arange(50)[:, None] - torch.arange(50)
+    mask = (
+        (distance >= 0) & (distance <= (50 if window is None else window)) if is_causal or window is not None else None
+    )
+    assert_matches(
+        compiled(attend) if compiles else attend,
+        lambda *inputs: F.scaled_dot_product_attention(*inputs, mask, enable_gqa=True),
+        operands(50, 50, heads=4),
+    )
+
+
+def test_splash_refuses_what_makes_no_sense():
+    query, key, value = moved(operands(4, 4, heads=3))
+    for message, inputs, options in [
+        ("enable_gqa=True", (query, key, value), {}),
+        ("do not fit together", (query, key, value), {"enable_gqa": True}),
+        ("at least 0", (key, key, value), {"local_window_size": -1}),
+        ("positive int", (key, key, value), {"block_q": 0}),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            torch.tpu.ops.splash_sdpa(*inputs, **options)
+
+
+def test_memory_is_linear_in_the_length():
+    code = """
+        import resource, sys, torch
+        def attend(length):
+            inputs = [torch.ones(1, 2, length, 16).to("tpu").requires_grad_() for _ in range(3)]
+            torch.nn.functional.scaled_dot_product_attention(*inputs, is_causal=True).sum().backward()
+            torch.tpu.synchronize()
+            return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
+        print(attend(1536), attend(8192))
+    """
+    short, long = map(int, run_python(code).stdout.split())
+    one_matrix_of_scores = 2 * 8192**2 * 4
+    assert long - short < one_matrix_of_scores / 8
+
+
+@needs_libtpu
+def test_a_long_context_fits_a_tpu():
+    def step(*inputs):
+        return torch.autograd.grad(F.scaled_dot_product_attention(*inputs, is_causal=True).sum(), inputs)
+
+    inputs = [torch.empty(1, 8, 32768, 128, dtype=torch.bfloat16, device="meta", requires_grad=True) for _ in range(3)]
+    assert torch.tpu.offline.compile(step, inputs, "v5e-1").temporary_bytes < 1e9
