@@ -17,7 +17,8 @@ set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${TORCH_DIR}/vers
 
 file(GLOB shim_sources CONFIGURE_DEPENDS src/shim/*.cpp)
 Python_add_library(_C MODULE WITH_SOABI ${shim_sources})
-target_include_directories(_C SYSTEM PRIVATE ${TORCH_DIR}/include ${TORCH_DIR}/include/torch/csrc/api/include)
+target_include_directories(_C SYSTEM PRIVATE
+  ${TORCH_DIR}/include ${TORCH_DIR}/include/kineto ${TORCH_DIR}/include/torch/csrc/api/include)
 target_link_directories(_C PRIVATE ${TORCH_DIR}/lib)
 target_link_libraries(_C PRIVATE core c10 torch_cpu torch_python)
 # An installed package lies beside torch; one built in a checkout does not.
@@ -39,6 +40,7 @@ if(NOT SKBUILD)
   add_library(strict_plugin MODULE ${strict_sources})
   target_compile_definitions(strict_plugin PRIVATE _GNU_SOURCE)
   target_include_directories(strict_plugin SYSTEM PRIVATE ${HOST_PLUGIN_DIR}/include)
+  target_include_directories(strict_plugin PRIVATE src)
   target_link_libraries(strict_plugin PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
   set_target_properties(strict_plugin PROPERTIES OUTPUT_NAME tpu-strict)
 endif()

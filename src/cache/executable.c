@@ -21,6 +21,7 @@ struct Executable {
   Text stablehlo, for_tpu;  // until it is built
   const CompileOptions *options;
   const CheckSettings *checks;
+  SpanId span;
 
   // Written before the state changes.
   Build build;
@@ -63,6 +64,7 @@ static bool drop_reference(Executable *executable) {
 static void run_task(PoolTask *task, bool cancelled) {
   Executable *executable = (Executable *)task;
   double start = clock_seconds();
+  timeline_begin(executable->span);
   if (cancelled)
     executable->error = error_create(ERR_RUNTIME, "not compiled: the process is exiting, or cannot start a thread");
   else if (!runtime_is_started())
@@ -70,6 +72,7 @@ static void run_task(PoolTask *task, bool cancelled) {
   else
     executable->error = build_program(&executable->stablehlo, &executable->for_tpu, executable->options,
                                       executable->checks, &executable->build);
+  timeline_end(executable->span);
   executable->seconds = clock_seconds() - start;
   text_destroy(&executable->stablehlo);
   text_destroy(&executable->for_tpu);
@@ -86,11 +89,11 @@ static void run_task(PoolTask *task, bool cancelled) {
 }
 
 Executable *executable_request(Text *stablehlo, const CompileOptions *options, CompilePriority priority) {
-  return executable_request_twin(stablehlo, &(Text){0}, options, priority);
+  return executable_request_with(stablehlo, &(Text){0}, options, priority, 0);
 }
 
-Executable *executable_request_twin(Text *stablehlo, Text *for_tpu, const CompileOptions *options,
-                                    CompilePriority priority) {
+Executable *executable_request_with(Text *stablehlo, Text *for_tpu, const CompileOptions *options,
+                                    CompilePriority priority, SpanId span) {
   // One that is alive already says nothing about targets that were added since.
   const CheckSettings *checks = check_settings();
   Fingerprint key = checks->fingerprint;
@@ -115,7 +118,8 @@ Executable *executable_request_twin(Text *stablehlo, Text *for_tpu, const Compil
                              .stablehlo = *stablehlo,
                              .for_tpu = *for_tpu,
                              .options = options,
-                             .checks = checks};
+                             .checks = checks,
+                             .span = span};
   *stablehlo = *for_tpu = (Text){0};
   map_put(&alive, key, executable);
   stats.requests++;

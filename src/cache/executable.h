@@ -8,6 +8,7 @@
 #include <stdint.h>
 
 #include "base/text.h"
+#include "base/timeline.h"
 #include "cache/settings.h"
 #include "pjrt/options.h"
 #include "pjrt/runtime.h"
@@ -22,10 +23,10 @@ typedef enum { PRIORITY_AWAITED, PRIORITY_BACKGROUND } CompilePriority;
 
 // Returns at once; the work is done on the pool. Takes the text, leaving it empty. The caller releases the result.
 Executable *executable_request(Text *stablehlo, const CompileOptions *options, CompilePriority priority);
-// The same for a program of which a TPU would get another form. That one is checked, unless it is empty, and is taken
-// too.
-Executable *executable_request_twin(Text *stablehlo, Text *for_tpu, const CompileOptions *options,
-                                    CompilePriority priority);
+// The same, with more. for_tpu, which is taken too, is checked in the program's place unless it is empty. The span
+// covers the build, if this request is what starts one.
+Executable *executable_request_with(Text *stablehlo, Text *for_tpu, const CompileOptions *options,
+                                    CompilePriority priority, SpanId span);
 void executable_release(Executable *executable);
 // For when a launch comes to wait for one that was requested in the background.
 void executable_expedite(Executable *executable);

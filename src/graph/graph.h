@@ -53,6 +53,7 @@ void storage_suggest_shape(Storage *storage, const View *view);
 void storage_destroy(Storage *storage);
 // The start of a range that no other live storage shares. It names no memory.
 uintptr_t storage_address(const Storage *storage);
+int64_t storage_bytes(const Storage *storage);
 // NULL if none does. Slow.
 Storage *storage_containing(uintptr_t address);
 // Copies the first bytes.

@@ -169,8 +169,9 @@ static Error *create(const Subgraph *subgraph, const Request *request, bool is_s
   }
   program->is_bypassable = !generality && !is_steady && request->can_bypass && request->can_bypass(subgraph) &&
                            !build_is_on_disk(&stablehlo, options);
-  program->executable = executable_request_twin(&stablehlo, &for_tpu, options,
-                                                program->is_bypassable ? PRIORITY_BACKGROUND : PRIORITY_AWAITED);
+  program->executable = executable_request_with(&stablehlo, &for_tpu, options,
+                                                program->is_bypassable ? PRIORITY_BACKGROUND : PRIORITY_AWAITED,
+                                                subgraph_open_span(subgraph, SPAN_COMPILE, program->number));
   file(program, key_of(subgraph, request->options, program->formulas ? KEY_PHYSICAL : KEY_EXACT));
   if (guards_hold(program)) return NULL;
   evict(program);

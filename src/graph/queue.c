@@ -28,6 +28,7 @@ typedef struct Launch {
   DeviceBuffer **arguments, **results;
   uint32_t *words;
   Meeting *meeting;  // if it has collectives, until it has ended
+  SpanId span;
   Completion *completion;
   struct Launch *next;
 } Launch;
@@ -99,6 +100,7 @@ Error *queue_add(const Instance *instance, const Subgraph *subgraph, Value *cons
   *launch =
       (Launch){++launch_count, program_retain(program), .input_count = input_count, .inputs = (Value **)(launch + 1)};
   launch->meeting = meeting;
+  launch->span = subgraph_open_span(subgraph, SPAN_PROGRAM, program->number);
   launch->outputs = launch->inputs + input_count;
   launch->arguments = (DeviceBuffer **)(launch->outputs + output_count);
   launch->results = launch->arguments + input_count + 1;
@@ -130,6 +132,8 @@ static Error *send_words(Program *program, const uint32_t *words) {
   return NULL;
 }
 
+static void end_span(void *span) { timeline_end((SpanId)span); }
+
 // Runs without the lock.
 static Error *execute(Launch *launch) {
   Program *program = launch->program;
@@ -140,8 +144,12 @@ static Error *execute(Launch *launch) {
     TRY(send_words(program, launch->words));
     launch->arguments[count++] = program->words_buffer;
   }
-  return loaded_program_run(executable_program(program->executable), launch->arguments, count, launch->results,
-                            &launch->completion);
+  timeline_begin(launch->span);
+  TRY(loaded_program_run(executable_program(program->executable), launch->arguments, count, launch->results,
+                         &launch->completion));
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): it is only ever turned back.
+  if (launch->span) completion_notify(launch->completion, end_span, (void *)launch->span);
+  return NULL;
 }
 
 static void launch_destroy(Launch *launch) {

@@ -105,6 +105,8 @@ void storages_collect(void) {
   }
 }
 
+int64_t storage_bytes(const Storage *storage) { return storage->bytes; }
+
 uintptr_t storage_address(const Storage *storage) { return storage->address; }
 
 Storage *storage_containing(uintptr_t address) {

@@ -3,6 +3,8 @@
 #include "base/text.h"
 #include "ops/composite.h"
 
+enum { MOST_SUMMARIZED_OPS = 6, MOST_PROFILED_OPS = 256 };
+
 static int64_t last_mark;
 
 void values_release(ValueVector *values) {
@@ -135,11 +137,23 @@ char *subgraph_describe(const Subgraph *subgraph) {
   return text_take(&text);
 }
 
-char *subgraph_summarize(const Subgraph *subgraph) {
-  enum { MOST_NAMES = 6 };
+static char *list_names(const Block *block, int most) {
   Text text = {0};
-  for (int i = 0; i < MIN(subgraph->block.plans.count, MOST_NAMES); i++)
-    text_format(&text, "%s%s", i ? ", " : "", subgraph->block.plans.items[i]->name);
-  if (subgraph->block.plans.count > MOST_NAMES) text_append(&text, ", ...");
+  for (int i = 0; i < MIN(block->plans.count, most); i++)
+    text_format(&text, "%s%s", i ? ", " : "", block->plans.items[i]->name);
+  if (block->plans.count > most) text_append(&text, ", ...");
   return text_take(&text);
+}
+
+char *subgraph_summarize(const Subgraph *subgraph) { return list_names(&subgraph->block, MOST_SUMMARIZED_OPS); }
+
+SpanId subgraph_open_span(const Subgraph *subgraph, SpanKind kind, int64_t program) {
+  if (!timeline_is_on()) return 0;
+  const Composite *compiled = subgraph->block.plans.count == 1 ? subgraph_compiled_graph(subgraph) : NULL;
+  const Block *block = compiled ? compiled->blocks : &subgraph->block;
+  Text name = {0};
+  char *first = list_names(block, MOST_SUMMARIZED_OPS);
+  text_format(&name, "%sprogram %lld (%s)", kind == SPAN_COMPILE ? "compile " : "", (long long)program, first);
+  free(first);
+  return timeline_open((Span){kind, text_take(&name), list_names(block, MOST_PROFILED_OPS)});
 }

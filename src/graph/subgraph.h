@@ -1,6 +1,7 @@
 // subgraph.h: a set of nodes in flat form, from which a program is keyed and lowered. Needs the graph's lock.
 #pragma once
 
+#include "base/timeline.h"
 #include "graph/value.h"
 #include "ops/block.h"
 
@@ -44,3 +45,5 @@ const struct Composite *subgraph_compiled_graph(const Subgraph *subgraph);
 char *subgraph_describe(const Subgraph *subgraph);
 // The first few ops' names.
 char *subgraph_summarize(const Subgraph *subgraph);
+// For the launch or the compile of its program. 0 unless a profile is being taken.
+SpanId subgraph_open_span(const Subgraph *subgraph, SpanKind kind, int64_t program);

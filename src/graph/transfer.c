@@ -4,6 +4,7 @@
 
 #include <string.h>
 
+#include "base/timeline.h"
 #include "graph/births.h"
 #include "graph/events.h"
 #include "graph/policy.h"
@@ -18,6 +19,20 @@ static Error *allocate_staging(int64_t bytes, void **out) {
   *out = malloc((size_t)MAX(bytes, 1));
   if (*out) return NULL;
   return error_create(ERR_OUT_OF_MEMORY, "the host has no room to stage a transfer of %lld bytes", (long long)bytes);
+}
+
+static SpanId begin_transfer(SpanKind kind, int64_t bytes) {
+  graph_begin_transfer();
+  if (!timeline_is_on()) return 0;
+  SpanId span =
+      timeline_open((Span){kind, mem_copy_string(kind == SPAN_UPLOAD ? "Upload" : "Download"), .bytes = bytes});
+  timeline_begin(span);
+  return span;
+}
+
+static void end_transfer(SpanId span) {
+  timeline_end(span);
+  graph_end_transfer();
 }
 
 static Error *upload_buffer(const Form *form, const void *data, DeviceBuffer **out) {
@@ -35,9 +50,9 @@ static Error *upload_buffer(const Form *form, const void *data, DeviceBuffer **o
 // Memory that running programs still use comes back only when they end.
 static Error *upload_once_there_is_room(const Form *form, const void *data, DeviceBuffer **out) {
   for (bool is_last_try = queue_is_idle();; is_last_try = true) {
-    graph_begin_transfer();
+    SpanId span = begin_transfer(SPAN_UPLOAD, form->bytes);
     Error *error = upload_buffer(form, data, out);
-    graph_end_transfer();
+    end_transfer(span);
     if (!error || error->kind != ERR_OUT_OF_MEMORY) return error;
     if (is_last_try) return explain_out_of_memory(error);
     error_destroy(error);
@@ -111,9 +126,9 @@ Error *storage_pad(Storage *storage, DimSet dims) {
   if (events_are_verbose()) events_add((Event){EVENT_READ, "pad_dynamic_input", value->form->bytes});
   Error *error = queue_wait_for(value);
   if (!error) {
-    graph_begin_transfer();
+    SpanId span = begin_transfer(SPAN_DOWNLOAD, value->form->bytes);
     error = copy_as(value, form, &buffer);
-    graph_end_transfer();
+    end_transfer(span);
   }
   Value *padded = value_create(form, buffer);
   if (!error && storage->value == value) storage_set(storage, value_retain(padded), geometry_retain(storage->geometry));
@@ -157,9 +172,9 @@ static Error *download(const Scope *scope, const Tensor *from, void *data, CutRe
   Error *error = queue_wait_for(value);
   if (!error) error = status_drain();
   if (!error) {
-    graph_begin_transfer();
+    SpanId span = begin_transfer(SPAN_DOWNLOAD, value->form->bytes);
     error = on_host ? download_view(value, &from->view, data) : download_value(value, data);
-    graph_end_transfer();
+    end_transfer(span);
   }
   value_release(value);
   return error;

@@ -45,12 +45,11 @@ static XLA_FFI_Error *handle(XLA_FFI_CallFrame *frame) {
 }
 
 Error *foreign_register(const char *name, ForeignFunction function) {
-  const PJRT_Extension_Base *extension = pjrt_client.api->extension_start;
-  while (extension && extension->type != PJRT_Extension_Type_FFI) extension = extension->next;
-  if (!extension || extension->struct_size < sizeof(Extension) || strcmp(pjrt_client.info.platform, "cpu") != 0)
+  const Extension *extension = plugin_extension(pjrt_client.api, PJRT_Extension_Type_FFI);
+  if (!extension || extension->base.struct_size < sizeof(Extension) || strcmp(pjrt_client.info.platform, "cpu") != 0)
     return error_create(ERR_NOT_IMPLEMENTED, "tpu_dist needs a TPU or OpenXLA's CPU plugin, but the plugin is for %s",
                         pjrt_client.info.platform);
   registered = function;
   Registration registration = {sizeof registration, name, strlen(name), handle, "Host", strlen("Host")};
-  return plugin_take_error(pjrt_client.api, ((const Extension *)extension)->register_handler(&registration));
+  return plugin_take_error(pjrt_client.api, extension->register_handler(&registration));
 }

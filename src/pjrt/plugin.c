@@ -63,6 +63,12 @@ Error *plugin_lacks(const char *entry) {
   return error_create(ERR_RUNTIME, "The PJRT plugin does not provide %s. Install a newer one.", entry);
 }
 
+const void *plugin_extension(const PJRT_Api *api, PJRT_Extension_Type type) {
+  const PJRT_Extension_Base *extension = api->extension_start;
+  while (extension && extension->type != type) extension = extension->next;
+  return extension;
+}
+
 Error *plugin_serialize(const PJRT_Api *api, const PJRT_Executable *executable, Text *bytes) {
   PJRT_Executable_Serialize_Args serialize = {.executable = executable};
   TRY(PLUGIN_CALL(api, Executable_Serialize, &serialize));

@@ -28,6 +28,9 @@ static inline void *plugin_sized_args(void *args, size_t size) {
   return args;
 }
 
+// NULL if the plugin lacks it.
+const void *plugin_extension(const PJRT_Api *api, PJRT_Extension_Type type);
+
 // Appends the executable's bytes.
 MUST_USE Error *plugin_serialize(const PJRT_Api *api, const PJRT_Executable *executable, Text *bytes);
 

@@ -33,9 +33,20 @@ constexpr std::array<at::ScalarType, DTYPE_COUNT> kScalarTypes = {at::kBool,
                                                                   at::kFloat8_e5m2fnuz,
                                                                   at::kFloat8_e8m0fnu};
 
-void delete_storage(void *storage) { storage_destroy(static_cast<::Storage *>(storage)); }
+// The profiler is told of storages, whose lives the ops decide, rather than of buffers, which programs make later.
+void note_storage(::Storage *storage, int64_t sign) {
+  static std::atomic<int64_t> total;
+  int64_t change = sign * storage_bytes(storage), now = total.fetch_add(change, std::memory_order_relaxed) + change;
+  if (change && timeline_is_on()) c10::reportMemoryUsageToProfiler(storage, change, now, now, kDevice);
+}
+
+void delete_storage(void *storage) {
+  note_storage(static_cast<::Storage *>(storage), -1);
+  storage_destroy(static_cast<::Storage *>(storage));
+}
 
 c10::DataPtr data_ptr_for(::Storage *storage, size_t bytes) {
+  note_storage(storage, 1);
   // NOLINTNEXTLINE(performance-no-int-to-ptr): the address is only ever compared.
   return {bytes ? reinterpret_cast<void *>(storage_address(storage)) : nullptr, storage, delete_storage, kDevice};
 }

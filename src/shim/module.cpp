@@ -118,6 +118,11 @@ int current_site() {
   return python_function("systolic._offline.sites", "current")().cast<int>();
 }
 
+std::string current_source() {
+  py::gil_scoped_acquire gil;
+  return python_function("systolic._profiling", "source")().cast<std::string>();
+}
+
 void report_compiled_graph(const std::string &stablehlo) {
   py::gil_scoped_acquire gil;
   python_function("systolic._offline.tracing", "on_compiled_graph")(stablehlo);
@@ -205,6 +210,7 @@ PYBIND11_MODULE(_C, m) {
   bind_recordings(m);
   bind_compiled_graph(m);
   bind_offline(m);
+  bind_profiler(m);
   bind_process_group(m);
 }
 

@@ -41,10 +41,11 @@ class Recorded {
   std::vector<Output> outputs_;
 };
 
-// recording.cpp, compiled.cpp, offline.cpp and process_group.cpp
+// Each in the file of its subject.
 void bind_recordings(pybind11::module_ &m);
 void bind_compiled_graph(pybind11::module_ &m);
 void bind_offline(pybind11::module_ &m);
+void bind_profiler(pybind11::module_ &m);
 void bind_process_group(pybind11::module_ &m);
 
 }  // namespace systolic

@@ -87,6 +87,7 @@ Scope current_scope() {
 void check(Error *error) {
   std::unique_ptr<Error, void (*)(Error *)> owned(error, error_destroy);
   if (Event *events = events_take()) deliver_events(events);
+  if (timeline_lacks_source()) timeline_set_source(current_source().c_str());
   if (!error) return;
   switch (error->kind) {
     case ERR_RUNTIME: C10_THROW_ERROR(Error, error->message);

@@ -9,6 +9,7 @@
 #include <optional>
 
 extern "C" {
+#include "base/timeline.h"
 #include "graph/events.h"
 #include "graph/graph.h"
 #include "graph/recorder.h"
@@ -22,6 +23,7 @@ inline const c10::Device kDevice(c10::DeviceType::PrivateUse1, 0);
 
 void start_runtime();
 int current_site();
+std::string current_source();
 void report_compiled_graph(const std::string &stablehlo);
 void deliver_events(Event *first);
 [[noreturn]] void rethrow_interruption();

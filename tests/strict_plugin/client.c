@@ -18,7 +18,7 @@ int64_t setting(const char *variable, int64_t otherwise) {
   return value ? strtoll(value, NULL, 10) : otherwise;
 }
 
-static FILE *open_report(void) {
+FILE *open_report(void) {
   const char *path = getenv("STRICT_TPU_REPORT");
   FILE *report = fopen(path ? path : "/dev/null", "ae");
   RULE(report, "the report cannot be written");
@@ -172,5 +172,6 @@ __attribute__((visibility("default"))) const PJRT_Api *GetPjrtApi(void) {  // NO
   events_install(&api);
   buffers_install(&api);
   programs_install(&api);
+  profiler_install(&api);
   return &api;
 }

@@ -15,6 +15,7 @@
 #include <pjrt_c_api.h>
 #include <pthread.h>
 #include <stdbool.h>
+#include <stdio.h>
 
 extern const PJRT_Api *host;
 // Guards every handle and count. It is never held across a wait or a callback.
@@ -28,6 +29,7 @@ _Noreturn void violation(const char *rule);
   adopt_error(((args)->struct_size = PJRT_##Name##_Args_STRUCT_SIZE, host->PJRT_##Name(args)))
 
 int64_t setting(const char *variable, int64_t otherwise);
+FILE *open_report(void);
 
 // Handles (handles.c). A closed one is never freed, so that any later use of it is caught.
 typedef enum {
@@ -93,3 +95,6 @@ void slice_execute(PJRT_LoadedExecutable_Execute_Args launch, uint64_t peers, si
 // Programs (programs.c).
 PJRT_Client *host_client(void);
 void programs_install(PJRT_Api *api);
+
+// The profiler (profiler.c).
+void profiler_install(PJRT_Api *api);

@@ -3,7 +3,8 @@
 import collections
 import dataclasses
 import re
-from collections.abc import Iterator
+
+from systolic._protobuf import Message
 
 # Field numbers in XLA's hlo.proto and xla_data.proto.
 _MODULE = 1
@@ -46,56 +47,14 @@ class Cycles:
         self.branches += other.branches
 
 
-class _Message:
-    """A protocol buffer, one level deep."""
-
-    def __init__(self, data: bytes) -> None:
-        self._fields: dict[int, list[int | bytes]] = collections.defaultdict(list)
-        at = 0
-        while at < len(data):
-            tag, at = _varint(data, at)
-            wire_type = tag & 7
-            count, at = _varint(data, at) if wire_type in (0, 2) else (8 if wire_type == 1 else 4, at)
-            self._fields[tag >> 3].append(data[at : at + count] if wire_type else count)
-            at += count if wire_type else 0
-
-    def raw(self, field: int) -> bytes:
-        return b"".join(each for each in self._fields[field] if isinstance(each, bytes))
-
-    def text(self, field: int) -> str:
-        return self.raw(field).decode(errors="replace")
-
-    def messages(self, field: int) -> list["_Message"]:
-        return [_Message(each) for each in self._fields[field] if isinstance(each, bytes)]
-
-    def numbers(self, field: int) -> Iterator[int]:
-        for each in self._fields[field]:
-            if isinstance(each, int):
-                yield each
-                continue
-            at = 0
-            while at < len(each):
-                number, at = _varint(each, at)
-                yield number
-
-
-def _varint(data: bytes, start: int) -> tuple[int, int]:
-    number = 0
-    for place, byte in enumerate(data[start : start + 10]):
-        number |= (byte & 0x7F) << 7 * place
-        if byte < 0x80:
-            return number, start + place + 1
-    raise ValueError("libtpu's optimized program is not a protocol buffer")
-
-
 def count_cycles(optimized: bytes) -> Cycles:
     """For a serialized HloModuleProtoWithConfig."""
-    module = _Message(_Message(optimized).raw(_MODULE))
+    module = Message(Message(optimized).raw(_MODULE))
     computations = {next(each.numbers(_COMPUTATION_ID), 0): each for each in module.messages(_COMPUTATIONS)}
     return _count(computations[next(module.numbers(_ENTRY_ID), 0)], computations)
 
 
-def _count(computation: _Message, computations: dict[int, _Message]) -> Cycles:
+def _count(computation: Message, computations: dict[int, Message]) -> Cycles:
     total = Cycles()
     for instruction in computation.messages(_INSTRUCTIONS):
         opcode = instruction.text(_OPCODE)
@@ -114,9 +73,9 @@ def _count(computation: _Message, computations: dict[int, _Message]) -> Cycles:
     return total
 
 
-def _count_instruction(instruction: _Message, opcode: str, total: Cycles) -> None:
+def _count_instruction(instruction: Message, opcode: str, total: Cycles) -> None:
     kind = instruction.text(_CALL_TARGET) or opcode
-    named = re.search(r"site(\d+)/(\w*)", _Message(instruction.raw(_METADATA)).text(_OP_NAME))
+    named = re.search(r"site(\d+)/(\w*)", Message(instruction.raw(_METADATA)).text(_OP_NAME))
     origin = (int(named[1]), named[2] or kind) if named else (0, kind)
     estimate = re.search(rb'"estimated_cycles":"(\d+)"', instruction.raw(_BACKEND_CONFIG))
     if estimate and int(estimate[1]) < _MOST_CYCLES:
@@ -127,9 +86,9 @@ def _count_instruction(instruction: _Message, opcode: str, total: Cycles) -> Non
         total.unestimated[origin[1]] += 1
 
 
-def _iterations(condition: _Message) -> int | None:
+def _iterations(condition: Message) -> int | None:
     """Our loops, and those that XLA adds, count up by one from zero."""
     instructions = [(each.text(_OPCODE), each) for each in condition.messages(_INSTRUCTIONS)]
     tests = [each.text(_DIRECTION) for opcode, each in instructions if opcode == "compare"]
-    bounds = [bound for _, each in instructions for bound in _Message(each.raw(_LITERAL)).numbers(_INT32S)]
+    bounds = [bound for _, each in instructions for bound in Message(each.raw(_LITERAL)).numbers(_INT32S)]
     return bounds[0] if tests == ["LT"] and len(bounds) == 1 and bounds[0] < 1 << 31 else None

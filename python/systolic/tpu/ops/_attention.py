@@ -49,14 +49,14 @@ def splash_sdpa(
     return output
 
 
-@torch.library.register_fake("tpu::_splash_attention")
+@torch.library.register_fake("tpu::_splash_attention")  # type: ignore[untyped-decorator]
 def _shapes(q: torch.Tensor, _k: torch.Tensor, v: torch.Tensor, *_: object) -> tuple[torch.Tensor, torch.Tensor]:
     batch, heads, length, _features = q.shape
     logsumexp = q.new_empty(batch, heads, length, dtype=torch.promote_types(q.dtype, torch.float32))
     return q.new_empty(batch, length, heads, v.shape[-1]).transpose(1, 2), logsumexp
 
 
-@torch.library.register_fake("tpu::_splash_attention_backward")
+@torch.library.register_fake("tpu::_splash_attention_backward")  # type: ignore[untyped-decorator]
 def _gradient_shapes(_grad: torch.Tensor, *arguments: Any) -> tuple[torch.Tensor, ...]:
     return tuple(torch.empty_like(each) for each in arguments[:3])
 

@@ -10,7 +10,7 @@ def optimization_barrier(inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     return list(torch.ops.tpu._optimization_barrier(list(inputs))) if len(inputs) else []
 
 
-@torch.library.register_fake("tpu::_optimization_barrier")
+@torch.library.register_fake("tpu::_optimization_barrier")  # type: ignore[untyped-decorator]
 def _shapes(inputs: list[torch.Tensor]) -> list[torch.Tensor]:
     return [torch.empty_like(each) for each in inputs]
 

@@ -70,7 +70,7 @@ def ragged_all_to_all(
     # Rows that do not exist go to a spare one past the end.
     targets = torch.where(places < recv_sizes[:, None], _swap(output_offsets, group)[:, None] + places, len(output))
     with_spare = torch.cat([output, output.new_zeros(1, *output.shape[1:])])
-    result = with_spare.index_put((targets,), _Swap.apply(operand[sources], group))[:-1]
+    result = with_spare.index_put((targets,), _Swap.apply(operand[sources], group))[:-1]  # type: ignore[no-untyped-call]
     return result if out is None else torch.mul(result, 1, out=out)
 
 
@@ -81,7 +81,7 @@ class _Swap(torch.autograd.Function):
         return _swap(parts, group)
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:  # type: ignore[override]
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:
         return _swap(grad, ctx.group), None
 
 

@@ -24,12 +24,12 @@ def ragged_dot_weight_grad(lhs: torch.Tensor, grad_output: torch.Tensor, group_s
     return result
 
 
-@torch.library.register_fake("tpu::_ragged_dot")
+@torch.library.register_fake("tpu::_ragged_dot")  # type: ignore[untyped-decorator]
 def _dot_shape(lhs: torch.Tensor, rhs: torch.Tensor, _sizes: torch.Tensor) -> torch.Tensor:
     return lhs.new_empty(lhs.shape[0], rhs.shape[-1], dtype=torch.promote_types(lhs.dtype, rhs.dtype))
 
 
-@torch.library.register_fake("tpu::_ragged_dot_weight_grad")
+@torch.library.register_fake("tpu::_ragged_dot_weight_grad")  # type: ignore[untyped-decorator]
 def _weight_shape(lhs: torch.Tensor, grad: torch.Tensor, sizes: torch.Tensor) -> torch.Tensor:
     return lhs.new_empty(sizes.shape[0], lhs.shape[1], grad.shape[1], dtype=torch.promote_types(lhs.dtype, grad.dtype))
 
