@@ -54,7 +54,7 @@ class FakeMachine:
 
     def run_slice(self, module, *arguments, **env):
         """Runs a module of tests.ranks with a process for each device. Returns their CompletedProcesses."""
-        code = f"import runpy\nrunpy.run_module('tests.ranks.{module}', run_name='__main__')"
+        code = f"import runpy\nrunpy.run_module('tests.ranks.{module}', run_name='__main__', alter_sys=True)"
         shared = {"STRICT_TPU_SLICE_DEVICES": self._count, "STRICT_TPU_SLICE_FOLDER": tempfile.mkdtemp(dir=self.root)}
         shared |= {"TORCH_TPU_PLATFORM": "auto", "STRICT_TPU_LATENCY_US": 0, "TF_CPP_MIN_LOG_LEVEL": 1}
         return run_ranks(self._count, "-c", self._prelude() + code, *arguments, **self._settings() | shared | env)

@@ -66,6 +66,13 @@ def test_training(count, cases):
     assert_passed(torchrun(count, "-m", "tests.ranks.training", *cases))
 
 
+def test_no_rank_takes_anothers_graph_from_the_cache(tmp_path):
+    for _ in ("cold", "warm"):
+        assert_passed(
+            *run_ranks(2, "-m", "tests.ranks.training", "traced_sharding_compiled", TORCHINDUCTOR_CACHE_DIR=tmp_path)
+        )
+
+
 def test_a_killed_rank_ends_the_job_and_it_resumes(tmp_path):
     survivor, killed = run_ranks(2, "-m", "tests.ranks.resume", tmp_path)
     assert (survivor.returncode, killed.returncode) == (1, -signal.SIGKILL), survivor.stdout

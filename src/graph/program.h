@@ -31,6 +31,7 @@ typedef struct Program {
   Collective *collectives;
   int collective_count;
   Fingerprint fingerprint;  // only if it has collectives: all that the ranks must agree on
+  bool has_twin;            // a TPU and the host get different texts
   Arena arena;
 
   // The last launch's scalars, already on the device. Only the thread that runs the queue touches these.

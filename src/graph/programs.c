@@ -115,9 +115,9 @@ static Error *lower(const Subgraph *subgraph, const Generality *generality, Prog
   return program_lower(subgraph, NULL, graph.target, out, stablehlo, &is_wasteful);
 }
 
-// Leaves the text empty unless programs are checked, and a TPU would get another one.
+// Leaves the text empty unless programs are checked, and the runtime is the host.
 static Error *lower_for_checks(const Subgraph *subgraph, const Generality *generality, Text *stablehlo) {
-  if (!check_is_enabled() || !graph.target.calls_host || !block_device_count(&subgraph->block)) return NULL;
+  if (!check_is_enabled() || !graph.target.calls_host) return NULL;
   Target tpu = graph.target;
   tpu.calls_host = false;
   Program *program;
@@ -161,7 +161,7 @@ static Error *create(const Subgraph *subgraph, const Request *request, bool is_s
   options = compile_options_across(options, device_count);
   if (device_count) hash_fingerprint(&program->fingerprint, compile_options_fingerprint(options));
   Text for_tpu = {0};
-  Error *refusal = lower_for_checks(subgraph, generality, &for_tpu);
+  Error *refusal = program->has_twin ? lower_for_checks(subgraph, generality, &for_tpu) : NULL;
   if (refusal) {
     text_destroy(&stablehlo);
     program_release(program);

@@ -22,12 +22,24 @@ void builder_destroy(Builder *b) {
   VECTOR_FREE(b->bindings);
   VECTOR_FREE(b->checks);
   VECTOR_FREE(b->collectives);
+  VECTOR_FREE(b->included);
   map_destroy(&b->interned, NULL);
   arena_destroy(&b->arena);
   free(b);
 }
 
 const Target *builder_target(const Builder *b) { return &b->target; }
+
+bool builder_calls_host(Builder *b) {
+  b->has_twin = true;
+  return b->target.calls_host;
+}
+
+void builder_include(Builder *b, const char *functions) {
+  for (int i = 0; i < b->included.count; i++)
+    if (b->included.items[i] == functions) return;
+  VECTOR_PUSH(b->included, functions);
+}
 
 void builder_enter_op(Builder *b, const char *name, Precision precision) {
   b->op_name = name;
@@ -287,5 +299,5 @@ Val builder_parameter(Builder *b, DType dtype, Shape shape, bool donated) {
 
 BuilderSummary builder_summary(const Builder *b) {
   return (BuilderSummary){b->bindings.items,    b->bindings.count,    b->word_count,   b->checks.items, b->checks.count,
-                          b->collectives.items, b->collectives.count, b->device_count, b->wasted_bytes};
+                          b->collectives.items, b->collectives.count, b->device_count, b->wasted_bytes, b->has_twin};
 }

@@ -34,12 +34,14 @@ typedef struct {
   bool checks_indices;      // whether v_check reports anything
   bool emulates_precision;  // whether products must round their operands as a TPU would
   bool prints_sites;        // whether instructions carry their sites, which no lowering can tell
-  bool calls_host;          // whether collectives are calls into this process
+  bool calls_host;          // whether what only a TPU can run is replaced by its twin; see builder_calls_host
 } Target;
 
 Builder *builder_create(Target target);
 void builder_destroy(Builder *b);
 const Target *builder_target(const Builder *b);
+// Asking marks the program as one of which a TPU gets another form.
+bool builder_calls_host(Builder *b);
 
 // Sets the context of the op that is lowered next.
 void builder_enter_op(Builder *b, const char *name, Precision precision);
@@ -113,6 +115,9 @@ Val builder_emit(Builder *b, const char *name, DType dtype, Shape shape, Vals op
 Vals region_begin(Builder *b, int count, const Type *arguments);
 Region *region_end(Builder *b, Vals results);
 
+// Adds the text of some functions to the module, once. It is borrowed.
+void builder_include(Builder *b, const char *functions);
+
 Val builder_parameter(Builder *b, DType dtype, Shape shape, bool donated);
 
 // A scalar that each launch supplies. All of them share the last parameter, a vector of 32-bit words.
@@ -144,6 +149,7 @@ typedef struct {
   int device_count;  // that its collectives span, or 0
   // The most by which one value's padding exceeds three times its data.
   int64_t wasted_bytes;
+  bool has_twin;
 } BuilderSummary;
 BuilderSummary builder_summary(const Builder *b);
 

@@ -100,6 +100,8 @@ struct Builder {
   VECTOR(Collective) collectives;
   Val last_call;     // into the host, for its side effect
   Val last_product;  // in the function's body
+  VECTOR(const char *) included;
+  bool has_twin;
   int device_count;
   int64_t wasted_bytes;
 };

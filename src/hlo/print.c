@@ -142,5 +142,7 @@ void builder_print(Builder *b, const char *name, Vals results, Text *out) {
   text_append(out, " {\n");
   if (b->last_call) print_needed(&p, VALS(b->last_call));
   print_block(&p, results, "func.return");
-  text_append(out, "}\n}\n");
+  text_append(out, "}\n");
+  for (int i = 0; i < b->included.count; i++) text_append(out, b->included.items[i]);
+  text_append(out, "}\n");
 }

@@ -19,6 +19,8 @@ bool arg_is_number(const Args *args, int index) { return args_at(args, index)->k
 
 const char *args_op_name(const Args *args) { return args->plan->name; }
 
+bool args_are_planning(const Args *args) { return args->is_planning; }
+
 DType args_default_dtype(const Args *args) { return args->plan->default_dtype; }
 
 // Notes the use while planning. Afterwards, confirms that the plan has room for it.

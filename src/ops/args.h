@@ -14,6 +14,8 @@ bool arg_given(const Args *args, int index);
 bool arg_is_tensor(const Args *args, int index);
 bool arg_is_number(const Args *args, int index);
 const char *args_op_name(const Args *args);
+// Whether this run's code will be thrown away. It may only put off an error.
+bool args_are_planning(const Args *args);
 // Each answer has its own program.
 bool arg_is_contiguous(Args *args, int index);
 DType args_default_dtype(const Args *args);

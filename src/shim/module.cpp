@@ -11,6 +11,7 @@
 
 extern "C" {
 #include "cache/executable.h"
+#include "ops/user_kernel.h"
 #include "pjrt/check.h"
 }
 
@@ -84,6 +85,19 @@ void enter(std::optional<int> mode, std::optional<int> precision, std::optional<
   if (allows_fallback) overrides.allows_fallback = allows_fallback;
   if (!options.empty()) overrides.options = with_options(peek_scope().options, options);
   enter_overrides(overrides);
+}
+
+void define_kernel(const std::string &name, const OptionalText &for_host, const std::string &host_refusal,
+                   const OptionalText &for_tpu, const std::string &tpu_refusal, const Tensors &examples) {
+  std::vector<KernelResult> results;
+  for (const at::Tensor &each : examples)
+    results.push_back({core_dtype(each.scalar_type()), static_cast<int>(each.dim()), each.sizes().data()});
+  UserKernel kernel = {name.c_str(),
+                       {c_string(for_host), host_refusal.c_str()},
+                       {c_string(for_tpu), tpu_refusal.c_str()},
+                       static_cast<int>(results.size()),
+                       results.data()};
+  user_kernel_define(&kernel);
 }
 
 void flush(CutReason reason) {
@@ -187,6 +201,8 @@ PYBIND11_MODULE(_C, m) {
   m.def("forget_programs", graph_forget_programs);
   m.def("set_verbose", events_set_verbose);
   m.def("end_optimizer_step", [] { flush(CUT_OPTIMIZER); }, Waits());
+  m.def("end_gathering", [] { end_op(current_scope()); }, Waits());
+  m.def("define_kernel", define_kernel);
   m.def("cut_for_spmd", [] { flush(CUT_SPMD); }, Waits());
 
   m.attr("MODE_STRICT") = static_cast<int>(MODE_STRICT);

@@ -146,7 +146,7 @@ def uneven_dtensors():
     x, y = torch.randn(3, 7, requires_grad=True), torch.randn(7, 5, requires_grad=True)
 
     def loss(x, y):
-        return (x @ y).softmax(0).square().sum() + y.amax(1).sum()
+        return (x @ y).softmax(0).square().sum() + y.exp().mean()
 
     expected = torch.autograd.grad(loss(x, y), (x, y))
     for dims in ((0, 1), (1, 0)):

@@ -64,7 +64,7 @@ def compile_graph(
                 # Replay gives wrong views of inputs that overlap each other.
                 view_replay_for_aliased_outputs=not _share_storage(inputs),
             ),
-            torch.compiler.config.patch(cache_key_tag=f"{torch.compiler.config.cache_key_tag}:{_identity()}"),  # type: ignore[attr-defined]
+            torch.compiler.config.patch(cache_key_tag=_cache_tag()),  # type: ignore[attr-defined]
         ):
             wrapped = backend(graph, inputs)
     finally:
@@ -109,6 +109,13 @@ def _needs_wrapper(graph: GraphModule) -> bool:
         or len(facts.output_info) != len(graph.graph.output_node().args[0])  # type: ignore[arg-type]
         or any(isinstance(each, SubclassCreationMeta) for each in facts.subclass_fw_graph_out_meta)
     )
+
+
+def _cache_tag() -> str:
+    """A graph of DTensors has its rank's sizes and offsets. On CUDA the device's index keeps the ranks' apart."""
+    is_ranked = torch.distributed.is_available() and torch.distributed.is_initialized()
+    rank = f"{torch.distributed.get_rank()}/{torch.distributed.get_world_size()}" if is_ranked else ""
+    return f"{torch.compiler.config.cache_key_tag}:{_identity()}:{rank}"
 
 
 @functools.cache

@@ -111,7 +111,7 @@ __all__ = [
 ]
 
 # They would slow `import torch`.
-_LAZY_MODULES = ("ops", "profiler")
+_LAZY_MODULES = ("ops", "pallas", "profiler")
 # PyTorch looks this up on a device's module.
 _is_in_bad_fork = _C.is_forked
 

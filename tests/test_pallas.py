@@ -1,0 +1,137 @@
+"""torch.tpu.pallas, with kernels of our own and JAX's."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+import torch
+import torch.nn.functional as F
+from jax.experimental import pallas as pl
+from jax.experimental.pallas.ops.tpu import flash_attention, paged_attention
+from torch.tpu.pallas import jax_op
+
+from systolic import _C
+from systolic.recording import Recording
+from tests.support import assert_same, compiled, counted, moved, needs_libtpu, programs_in
+
+
+def blockwise(kernel, *arrays, rows=8):
+    block = pl.BlockSpec((rows, 128), lambda row: (row, 0))
+    shape = jax.ShapeDtypeStruct(arrays[0].shape, arrays[0].dtype)
+    return pl.pallas_call(
+        kernel, shape, grid=(len(arrays[0]) // rows,), in_specs=[block] * len(arrays), out_specs=block
+    )(*arrays)
+
+
+@jax_op("tests::scaled_square")
+def scaled_square(x: jax.Array, scale: float = 2.0, shift: jax.Array | None = None) -> jax.Array:
+    def kernel(x, output):
+        output[...] = x[...] * x[...] * scale
+
+    return blockwise(kernel, x) + (0 if shift is None else shift)
+
+
+def save(ctx, inputs, output):
+    ctx.save_for_backward(inputs[0])
+    ctx.scale = inputs[1]
+
+
+scaled_square.register_autograd(
+    lambda ctx, grad: (2 * ctx.scale * ctx.saved_tensors[0] * grad, None, None), setup_context=save
+)
+
+
+@jax_op("tests::flash")
+def flash(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
+    return flash_attention.flash_attention(query, key, value, causal=True, sm_scale=128**-0.5)
+
+
+@jax_op("tests::paged")
+def paged(query: jax.Array, keys: jax.Array, values: jax.Array, lengths: jax.Array, pages: jax.Array) -> jax.Array:
+    return paged_attention.paged_attention(query, keys, values, lengths, pages, pages_per_compute_block=2)
+
+
+def test_a_kernel_with_static_and_optional_arguments(mode):
+    x = torch.randn(128, 16).t()
+    assert_same(scaled_square(moved(x)), 2 * x * x)
+    assert_same(scaled_square(moved(x), 3.0, moved(x[0])) + scaled_square(moved(x), 4.0), 7 * x * x + x[0])
+    _C.upload(padded := moved(x.contiguous()), x, 1)
+    assert_same(scaled_square(padded), 2 * x * x)
+
+
+def test_it_is_part_of_a_compiled_program_and_has_its_gradient(fresh_dynamo):
+    function = compiled(lambda x: scaled_square(x.sin()).sum())
+    for rows in (8, 16):
+        x = torch.randn(rows, 128, requires_grad=True)
+        function(own := moved(x))
+        with counted() as growth:
+            loss = function(own)
+        assert growth["launches"] == 1
+        assert_same(torch.autograd.grad(loss, own), torch.autograd.grad((2 * x.sin() ** 2).sum(), x))
+
+
+def test_a_tpu_gets_mosaic_and_the_host_plain_stablehlo():
+    x = torch.empty(8, 128, device="meta")
+    assert "custom_call" not in Recording(scaled_square, x).stablehlo
+    assert "tpu_custom_call" in _C.Recorded(lambda each: [scaled_square(*each)], [x]).stablehlo(_C.PRINT_FOR_TPU)
+
+
+def test_donation_and_several_results(mode, fresh_dynamo):
+    @jax_op("tests::update", donate_argnums=0)
+    def update(cache: jax.Array, row: jax.Array, place: int) -> tuple[jax.Array, jax.Array]:
+        return cache.at[place].set(row), row.argmax()
+
+    with torch.tpu.explain() as explanation:
+        actual = moved(update(*moved((torch.zeros(5, 3), torch.arange(3.0))), 1 + mode.value), "cpu")
+    assert (actual[0][1 + mode.value].tolist(), actual[0].sum(), actual[1]) == ([0, 1, 2], 3, 2)
+    assert "tensor<5x3xf32> {jax.buffer_donor" in "".join(programs_in(explanation))
+
+
+def test_jaxs_flash_attention():
+    inputs = [torch.randn(1, 2, 256, 128) for _ in range(3)]
+    assert_same(flash(*moved(inputs)), F.scaled_dot_product_attention(*inputs, is_causal=True), rtol=1e-4, atol=1e-4)
+
+
+def paged_inputs():
+    torch.manual_seed(0)
+    tables = torch.tensor([50, 9], dtype=torch.int32), torch.randperm(8, dtype=torch.int32).view(2, 4)
+    return torch.randn(2, 8, 128) / 11, torch.randn(1, 8, 16, 128), torch.randn(1, 8, 16, 128), *tables
+
+
+def test_jaxs_paged_attention():
+    query, keys, values, lengths, pages = inputs = paged_inputs()
+    keys, values = (each[0, pages.long()].flatten(1, 2) for each in (keys, values))
+    expected = F.scaled_dot_product_attention(query, keys, values, torch.arange(64) < lengths.view(2, 1, 1), scale=1)
+    assert_same(paged(*moved(inputs)), expected, rtol=2e-2, atol=2e-2)
+
+
+def test_a_kernel_that_only_the_host_can_run_says_why():
+    @jax_op("tests::odd_blocks")
+    def odd_blocks(x: jax.Array) -> jax.Array:
+        return blockwise(lambda x, output: output.__setitem__(..., -x[...]), x, rows=3)
+
+    x = torch.ones(6, 128)
+    with pytest.warns(UserWarning, match="cannot be lowered for a TPU: .*divisible by 8"):
+        assert_same(odd_blocks(moved(x)), -x)
+    with pytest.raises(RuntimeError, match="divisible by 8"):
+        _C.Recorded(lambda each: [odd_blocks(*each)], [x]).stablehlo(_C.PRINT_FOR_TPU)
+
+
+def test_what_makes_no_sense_is_named():
+    def annotated(x: jax.Array, count: int) -> jax.Array:
+        return jnp.tile(x, count)
+
+    with pytest.raises(ValueError, match="library::op"):
+        jax_op("plain", annotated)
+    with pytest.raises(TypeError, match="parameter x needs an annotation"):
+        jax_op("tests::bare", lambda x: x)
+    with pytest.raises(ValueError, match="donate_argnums holds 1"):
+        jax_op("tests::tiled", annotated, donate_argnums=[1])
+    with pytest.raises(TypeError, match="jax_enable_x64"):
+        jax_op("tests::tiled", annotated)(torch.arange(3, device="tpu"), 2)
+
+
+@needs_libtpu
+def test_libtpu_accepts_the_kernels():
+    attention = [torch.empty(1, 2, 256, 128)] * 3
+    for kernel, inputs in ((scaled_square, [torch.empty(16, 128)]), (flash, attention), (paged, paged_inputs())):
+        assert torch.tpu.offline.compile(kernel, inputs, "v5e-1").fits
