@@ -72,6 +72,7 @@ lint: $(INSTALLED)-dev build/extension/build.ninja build/c-tests/build.ninja
 	@$(BIN)/clang-format --dry-run --Werror $(C_FILES) $(CXX_FILES) $(HEADERS)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
+	@for tree in build/c-tests build/extension; do $(BIN)/ninja --quiet -C $$tree build.ninja; done
 	@echo $(C_FILES) | $(TIDY) build/c-tests
 	@echo $(CXX_FILES) | $(TIDY) build/extension
 

@@ -72,7 +72,7 @@ typedef struct {
 } MeetingReport;
 
 // Without a watcher, a meeting ends with the transport's own error.
-void meetings_set_watched(bool is_watched);
+void meetings_set_watched(bool watches);
 // Waits at most that long for the oldest meeting to be in doubt. On true, the caller destroys the report.
 bool meeting_in_doubt(double seconds, MeetingReport *out);
 void meeting_report_destroy(MeetingReport *report);

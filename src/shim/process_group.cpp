@@ -5,6 +5,7 @@
 #include <pybind11/stl.h>
 #include <torch/csrc/utils/pybind.h>
 
+#include <thread>
 #include <torch/csrc/distributed/c10d/reducer_timer.hpp>
 
 #include "shim/peers.h"
@@ -18,6 +19,20 @@ namespace {
 using Milliseconds = std::chrono::milliseconds;
 using Sizes = std::vector<int64_t>;
 
+// Running out of time breaks nothing, so the wait may be repeated.
+void wait_for_device(Milliseconds timeout) {
+  Scope scope = current_scope();
+  auto deadline = std::chrono::steady_clock::now() + timeout;
+  for (bool is_idle = scope.recorder; !is_idle; std::this_thread::sleep_for(Milliseconds(1))) {
+    TORCH_CHECK_WITH(DistBackendError, std::chrono::steady_clock::now() < deadline,
+                     "the collective has not ended within ", timeout.count(),
+                     " ms; the group's own timeout will name any rank that is missing");
+    check_signals();
+    check(graph_query(&scope, &is_idle));
+  }
+  if (!scope.recorder) check(graph_synchronize(&scope));
+}
+
 // Whatever uses the results comes after the collective in the queue, so only a barrier has anything to wait for.
 class Queued final : public c10d::Work {
  public:
@@ -29,8 +44,7 @@ class Queued final : public c10d::Work {
 
   bool wait(Milliseconds timeout) override {
     for (const auto &part : parts_) part->wait(timeout);
-    Scope scope = peek_scope();
-    if (timeout.count() > 0 && !scope.recorder) check(graph_synchronize(&scope));
+    if (timeout.count() > 0) wait_for_device(timeout);
     return true;
   }
 
@@ -50,7 +64,10 @@ class Barrier final : public c10d::Work {
  public:
   explicit Barrier(at::Tensor result) : result_(std::move(result)) { reached_.recordOnce(kStream); }
   bool isCompleted() override { return reached_.query() && wait(kNoTimeout); }
-  bool wait(Milliseconds) override { return result_.cpu().defined(); }
+  bool wait(Milliseconds timeout) override {
+    if (timeout.count() > 0) wait_for_device(timeout);
+    return result_.cpu().defined();
+  }
 
  private:
   static inline const c10::Stream kStream{c10::Stream::DEFAULT, kDevice};

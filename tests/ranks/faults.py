@@ -146,11 +146,13 @@ def a_late_rank_holds_nobody_up(group):
         store.wait(["interrupted"])
     work = dist.all_reduce(x, group=group, async_op=True)
     if dist.get_rank() == 0:
+        with fails("has not ended within 50 ms"):
+            work.wait(datetime.timedelta(milliseconds=50))
         threading.Timer(1.5, os.kill, (os.getpid(), signal.SIGINT)).start()
         with pytest.raises(KeyboardInterrupt):
             x.cpu()
         store.set("interrupted", "1")
-    work.wait()
+    work.wait(datetime.timedelta(minutes=1))
     assert_same(x, torch.full((3,), float(dist.get_world_size())))
 
 

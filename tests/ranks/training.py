@@ -11,7 +11,7 @@ from torch import nn
 from torch.distributed import pipelining
 from torch.distributed.checkpoint import state_dict
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.utils import parametrize
@@ -160,6 +160,26 @@ def uneven_dtensors():
         assert_same(shards[0].redistribute(placements=[Shard(dims[1])]).full_tensor(), x)
 
 
+def fsdp_options():
+    """Replicas of shards, mixed precision, accumulation, clipping, a foreach optimizer, and weights drawn in shards."""
+    mesh = mesh_of(2, dist.get_world_size() // 2)
+    model, expected = transformer("tpu"), transformer("cpu")
+    for module in (model[1], model[2], model):
+        fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.float64, torch.float32))
+    results = []
+    for each, device in ((model, "tpu"), (expected, "cpu")):
+        for number in range(2):
+            model.set_requires_gradient_sync(bool(number))
+            tokens, targets = (part.to(device) for part in batch(number))
+            loss_of(each(tokens), targets).backward()
+        norm = nn.utils.clip_grad_norm_(each.parameters(), 0.1)
+        torch.optim.SGD(each.parameters(), lr=1, foreach=True).step()
+        results.append([x.full_tensor() if isinstance(x, DTensor) else x for x in (norm, *each.parameters())])
+    assert_same(*results, rtol=0, atol=1e-4)
+    drawn = torch.distributed.tensor.randn(16, 4, device_mesh=line(), placements=[Shard(0)]).full_tensor()
+    assert len(set(drawn.flatten().tolist())) == drawn.numel()
+
+
 def save(scheme, optimizer, folder):
     dcp.save(
         dict(zip(("model", "optimizer"), state_dict.get_state_dict(scheme.model, optimizer), strict=True)),
@@ -213,6 +233,7 @@ CASES = [
     *(named(scheme, mode) for scheme in (*SCHEMES, pipeline) for mode in ("strict", "fuse", "compiled")),
     *(named(scheme, mode) for scheme in SCHEMES for mode in ("spmd", "compiled_spmd")),
     uneven_dtensors,
+    fsdp_options,
     resharded_checkpoints,
     attribution_on_shards,
 ]

@@ -5,7 +5,6 @@ A rank whose meeting (see graph/meeting.h) is in doubt writes down which one it 
 
 import atexit
 import collections
-import contextlib
 import datetime
 import itertools
 import json
@@ -177,9 +176,11 @@ def _stop(thread: threading.Thread) -> None:
     """A thread that is within the core when the interpreter ends would abort the process."""
     if _C.is_forked():
         return
-    with contextlib.suppress(KeyboardInterrupt, RuntimeError):
+    try:
         if not hasattr(sys, "last_value"):
             _C.wait_for_meetings()
+    except (KeyboardInterrupt, RuntimeError) as error:
+        print(f"Systolic: work that nothing read has failed: {error!s}", file=sys.stderr)
     _stops.set()
     _C.set_watched(False)
     thread.join()
