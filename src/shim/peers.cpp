@@ -3,6 +3,10 @@
 #include <future>
 #include <thread>
 
+extern "C" {
+#include "base/clock.h"
+}
+
 namespace systolic {
 namespace {
 
@@ -41,7 +45,8 @@ class Transfer final : public c10d::Work {
 
   bool wait(std::chrono::milliseconds given) override {
     double timeout = given.count() > 0 ? Seconds(given).count() : timeout_;
-    for (double left = timeout; left > 0 && !is_ready(std::min(left, 0.1)); left -= 0.1) check_signals();
+    double deadline = clock_seconds() + timeout;
+    while (!is_ready(std::min(deadline - clock_seconds(), 0.1)) && clock_seconds() < deadline) check_signals();
     try {
       TORCH_CHECK(is_ready(0), "the peer did not take part within ", timeout, " s");
       peer_.get();

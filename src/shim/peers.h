@@ -4,14 +4,13 @@
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
 #include "shim/shim.h"
+#include "shim/work.h"
 
 extern "C" {
 #include "graph/distributed.h"
 }
 
 namespace systolic {
-
-using Work = c10::intrusive_ptr<c10d::Work>;
 
 class Peers : public std::enable_shared_from_this<Peers> {
  public:

@@ -5,11 +5,11 @@
 #include <pybind11/stl.h>
 #include <torch/csrc/utils/pybind.h>
 
-#include <thread>
 #include <torch/csrc/distributed/c10d/reducer_timer.hpp>
 
 #include "shim/peers.h"
 #include "shim/recording.h"
+#include "shim/work.h"
 
 namespace py = pybind11;
 
@@ -18,62 +18,6 @@ namespace {
 
 using Milliseconds = std::chrono::milliseconds;
 using Sizes = std::vector<int64_t>;
-
-// Running out of time breaks nothing, so the wait may be repeated.
-void wait_for_device(Milliseconds timeout) {
-  Scope scope = current_scope();
-  auto deadline = std::chrono::steady_clock::now() + timeout;
-  for (bool is_idle = scope.recorder; !is_idle; std::this_thread::sleep_for(Milliseconds(1))) {
-    TORCH_CHECK_WITH(DistBackendError, std::chrono::steady_clock::now() < deadline,
-                     "the collective has not ended within ", timeout.count(),
-                     " ms; the group's own timeout will name any rank that is missing");
-    check_signals();
-    check(graph_query(&scope, &is_idle));
-  }
-  if (!scope.recorder) check(graph_synchronize(&scope));
-}
-
-// Whatever uses the results comes after the collective in the queue, so only a barrier has anything to wait for.
-class Queued final : public c10d::Work {
- public:
-  explicit Queued(Tensors results, std::vector<systolic::Work> parts = {})
-      : results_(std::move(results)), parts_(std::move(parts)) {}
-
-  bool isCompleted() override { return std::ranges::all_of(parts_, &c10d::Work::isCompleted); }
-  Tensors result() override { return results_; }
-
-  bool wait(Milliseconds timeout) override {
-    for (const auto &part : parts_) part->wait(timeout);
-    if (timeout.count() > 0) wait_for_device(timeout);
-    return true;
-  }
-
-  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override {
-    wait(kNoTimeout);
-    auto future = c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors());
-    future->markCompleted(results_);
-    return future;
-  }
-
- private:
-  Tensors results_;
-  std::vector<systolic::Work> parts_;
-};
-
-class Barrier final : public c10d::Work {
- public:
-  explicit Barrier(at::Tensor result) : result_(std::move(result)) { reached_.recordOnce(kStream); }
-  bool isCompleted() override { return reached_.query() && wait(kNoTimeout); }
-  bool wait(Milliseconds timeout) override {
-    if (timeout.count() > 0) wait_for_device(timeout);
-    return result_.cpu().defined();
-  }
-
- private:
-  static inline const c10::Stream kStream{c10::Stream::DEFAULT, kDevice};
-  at::Tensor result_;
-  c10::Event reached_{kDevice.type()};
-};
 
 // For a collective whose surrounding ops differ from rank to rank, and so must stay out of any fused program.
 class Unfused {
@@ -155,9 +99,7 @@ class Backend final : public c10d::Backend {
   }
 
   void startCoalescing() override { coalesced_.emplace(); }
-  Work endCoalescing() override {
-    return c10::make_intrusive<Queued>(Tensors{}, std::exchange(coalesced_, {}).value_or(std::vector<Work>{}));
-  }
+  Work endCoalescing() override { return queued({}, std::exchange(coalesced_, {}).value_or(std::vector<Work>{})); }
 
   Work allreduce(Tensors &tensors, const c10d::AllreduceOptions &options) override {
     reduce_with(options.reduceOp, call(OP_ALL_REDUCE, options), only(tensors), tensors[0]);
@@ -195,7 +137,7 @@ class Backend final : public c10d::Backend {
   }
 
   Work allgather(std::vector<Tensors> &outputs, Tensors &inputs, const c10d::AllgatherOptions &options) override {
-    const Tensors &parts = checked_list(only(outputs), only(inputs));
+    Tensors parts = checked_list(only(outputs), only(inputs));
     int64_t longest = std::ranges::max(counts_of(parts));
     unless_even(parts, [&] {
       at::Tensor rows = at::empty({size_, longest}, inputs[0].options());
@@ -253,7 +195,7 @@ class Backend final : public c10d::Backend {
 
   Work reduce_scatter(Tensors &outputs, std::vector<Tensors> &inputs,
                       const c10d::ReduceScatterOptions &options) override {
-    const Tensors &parts = checked_list(only(inputs), only(outputs));
+    Tensors parts = checked_list(only(inputs), only(outputs));
     int64_t longest = std::ranges::max(counts_of(parts));
     unless_even(parts, [&] {
       at::Tensor row = at::empty({1, longest}, outputs[0].options());
@@ -304,7 +246,7 @@ class Backend final : public c10d::Backend {
     at::TensorOptions integers = at::dtype(at::kInt).device(kDevice);
     at::Tensor all = at::empty(size_, integers);
     unfused([&] { run(call(OP_BARRIER, options), at::empty(1, integers).zero_(), all); });
-    return c10::make_intrusive<Barrier>(all);
+    return barrier_for(all);
   }
 
   Work send(Tensors &tensors, int peer, int tag) override {
@@ -323,8 +265,6 @@ class Backend final : public c10d::Backend {
   }
 
  private:
-  static Work queued(Tensors results) { return c10::make_intrusive<Queued>(std::move(results)); }
-
   Work noted(Work work) {
     if (coalesced_) coalesced_->push_back(work);
     return work;
@@ -412,14 +352,14 @@ class Backend final : public c10d::Backend {
                        like.toString(), ", but one is ", part.toString());
   }
 
-  const Tensors &checked_list(const Tensors &parts, const at::Tensor &own) const {
+  Tensors checked_list(const Tensors &parts, const at::Tensor &own) const {
     check_list(parts, own);
     TORCH_CHECK_VALUE(parts[rank_].numel() == own.numel(), "this rank's tensor is ", own.sizes(),
                       ", but its place in the list holds ", parts[rank_].sizes());
     return parts;
   }
 
-  const Tensors &even_list(const Tensors &parts, const at::Tensor &own) const {
+  Tensors even_list(const Tensors &parts, const at::Tensor &own) const {
     TORCH_CHECK_VALUE(are_equal(counts_of(checked_list(parts, own))), "every tensor in the list must be ", own.sizes());
     return parts;
   }

@@ -74,7 +74,7 @@ class Session final : public IActivityProfilerSession {
  private:
   // An exception would leave PyTorch's profiler unable to start again.
   template <typename... Arguments>
-  static void tell_python(const char *what, Arguments... arguments) {
+  static void tell_python(const char *what, const Arguments &...arguments) {
     py::gil_scoped_acquire gil;
     try {
       py::module_::import("systolic._profiling").attr(what)(arguments...);
