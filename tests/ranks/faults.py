@@ -148,6 +148,8 @@ def a_late_rank_holds_nobody_up(group):
     if dist.get_rank() == 0:
         with fails("has not ended within 50 ms"):
             work.wait(datetime.timedelta(milliseconds=50))
+        # A job that a shell started in the background inherits no handler.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         threading.Timer(1.5, os.kill, (os.getpid(), signal.SIGINT)).start()
         with pytest.raises(KeyboardInterrupt):
             x.cpu()
