@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from systolic import _C
+from systolic import testing
 from systolic.recording import Recording
 from tests.support import assert_same, compiled, counted, moved, needs_libtpu, run_python
 
@@ -38,8 +38,7 @@ def assert_matches(function, reference, inputs, tolerance=2e-5, on_device=None):
 
 
 def padded(tensor, dims):
-    _C.upload(copy := torch.empty_like(tensor, device="tpu"), tensor.detach(), sum(1 << dim for dim in dims))
-    return copy.requires_grad_(tensor.requires_grad)
+    return testing.upload_padded(tensor, dims).requires_grad_(tensor.requires_grad)
 
 
 @pytest.mark.parametrize(

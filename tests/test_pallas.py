@@ -9,7 +9,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas.ops.tpu import flash_attention, paged_attention
 from torch.tpu.pallas import jax_op
 
-from systolic import _C
+from systolic import _C, testing
 from systolic.recording import Recording
 from tests.support import assert_same, compiled, counted, moved, needs_libtpu, programs_in
 
@@ -54,8 +54,7 @@ def test_a_kernel_with_static_and_optional_arguments(mode):
     x = torch.randn(128, 16).t()
     assert_same(scaled_square(moved(x)), 2 * x * x)
     assert_same(scaled_square(moved(x), 3.0, moved(x[0])) + scaled_square(moved(x), 4.0), 7 * x * x + x[0])
-    _C.upload(padded := moved(x.contiguous()), x, 1)
-    assert_same(scaled_square(padded), 2 * x * x)
+    assert_same(scaled_square(testing.upload_padded(x, [0])), 2 * x * x)
 
 
 def test_it_is_part_of_a_compiled_program_and_has_its_gradient(fresh_dynamo):

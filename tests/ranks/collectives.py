@@ -9,6 +9,7 @@ import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 from torch.distributed import ReduceOp
 
+from systolic import testing
 from tests.ranks import chosen, job, registry
 from tests.support import assert_same
 
@@ -250,12 +251,10 @@ def apart_unequal_parts(m):
 
 @case
 def apart_inputs_in_other_layouts(m):
-    from systolic import _C
-
     parts, own = m.data(5, 3)
     if m.rank == 0:
-        _C.upload(own, parts[0], 1)
-        assert _C.buffer_layout(own)[0] == [128, 3]
+        own = testing.upload_padded(parts[0], [0])
+        assert testing.buffer_extents(own) == (128, 3)
     own = strided(own) if m.rank == 1 else own
     dist.all_reduce(own, group=m.group)
     assert_same(own, sum(parts))
