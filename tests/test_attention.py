@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from systolic import testing
 from systolic.recording import Recording
@@ -71,14 +72,45 @@ def masks():
     }
 
 
+def masked_reference(query, key, value, mask):
+    bias = mask if mask.is_floating_point() else torch.where(mask, 0, -math.inf)
+    # The lowest float swallows the scores in single precision, as it does in double.
+    return torch._safe_softmax(query @ key.mT / math.sqrt(8) + bias, -1) @ value
+
+
+def splash_reference(length, window):
+    distance = torch.arange(length)[:, None] - torch.arange(length)
+    mask = None if window is None else (distance >= 0) & (distance <= window)
+    return lambda *inputs: F.scaled_dot_product_attention(*inputs, mask, enable_gqa=True)
+
+
+@pytest.mark.parametrize(
+    ("backend", "loops", "is_one_op"),
+    [
+        ("FLASH_ATTENTION", True, True),
+        ("EFFICIENT_ATTENTION", True, True),
+        ("OVERRIDEABLE", False, True),
+        ("MATH", False, False),
+    ],
+)
+def test_sdpa_kernel_selects_the_form(backend, loops, is_one_op, fresh_dynamo):
+    def attend(*inputs):
+        with sdpa_kernel(getattr(SDPBackend, backend)):
+            return F.scaled_dot_product_attention(*inputs, enable_gqa=True)
+
+    def reference(*inputs):
+        return F.scaled_dot_product_attention(*inputs, enable_gqa=True)
+
+    inputs = operands(5, 7, heads=4)
+    assert ("stablehlo.while" in Recording(attend, *(each.detach() for each in inputs)).stablehlo) == loops
+    assert ("ScaledDotProduct" in attend(*moved(inputs)).grad_fn.name()) == is_one_op
+    assert_matches(compiled(attend), reference, inputs)
+    assert_matches(attend, reference, [*inputs, torch.randn(5, 7, requires_grad=True)])
+
+
 @pytest.mark.parametrize("name", masks())
 def test_masks(name):
-    def reference(query, key, value, mask):
-        bias = mask if mask.is_floating_point() else torch.where(mask, 0, -math.inf)
-        # The lowest float swallows the scores in single precision, as it does in double.
-        return torch._safe_softmax(query @ key.mT / math.sqrt(8) + bias, -1) @ value
-
-    assert_matches(F.scaled_dot_product_attention, reference, [*operands(), masks()[name]])
+    assert_matches(F.scaled_dot_product_attention, masked_reference, [*operands(), masks()[name]])
 
 
 def test_padded_lengths_and_batches():
@@ -117,13 +149,9 @@ def test_splash(window, is_causal, compiles, fresh_dynamo):
             *inputs, is_causal=is_causal, local_window_size=window, enable_gqa=True, **blocks
         )
 
-    distance = torch.arange(50)[:, None] - torch.arange(50)
-    mask = (
-        (distance >= 0) & (distance <= (50 if window is None else window)) if is_causal or window is not None else None
-    )
     assert_matches(
         compiled(attend) if compiles else attend,
-        lambda *inputs: F.scaled_dot_product_attention(*inputs, mask, enable_gqa=True),
+        splash_reference(50, 50 if is_causal and window is None else window),
         operands(50, 50, heads=4),
     )
 

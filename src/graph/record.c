@@ -3,6 +3,7 @@
 
 #include "graph/policy.h"
 #include "graph/state.h"
+#include "graph/trials.h"
 
 // Scratch, under the lock.
 static VECTOR(Backing) backings;
@@ -239,6 +240,11 @@ Error *graph_call(const Scope *scope, const Call *call, Results *results) {
   }
   TRY(graph_enter());
   Error *error = call_op(scope, call, results);
+  while (error && error->kind == ERR_UNTRIED) {
+    error_destroy(error);
+    error = trials_run(scope);
+    if (!error) error = call_op(scope, call, results);
+  }
   graph_leave();
   return error;
 }

@@ -45,6 +45,7 @@ Error *graph_start(const char *plugin_path, Target target, int64_t memory_limit,
   if (!graph_is_started()) {
     graph.target = target;
     graph.target.calls_host = strcmp(runtime_info()->platform, "tpu") != 0;
+    graph.target.tries_kernels = !graph.target.calls_host;
     graph.memory_limit = runtime_info()->memory_limit;
     if (memory_limit) graph.memory_limit = MIN(graph.memory_limit, memory_limit);
     wait_hook = hook;

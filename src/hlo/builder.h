@@ -35,6 +35,7 @@ typedef struct {
   bool emulates_precision;  // whether products must round their operands as a TPU would
   bool prints_sites;        // whether instructions carry their sites, which no lowering can tell
   bool calls_host;          // whether what only a TPU can run is replaced by its twin; see builder_calls_host
+  bool tries_kernels;       // whether it is a TPU at hand; see ops/trial.h
 } Target;
 
 Builder *builder_create(Target target);

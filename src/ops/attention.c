@@ -2,11 +2,12 @@
 #include "ops/attention.h"
 
 #include "base/memory.h"
-#include "ops/attention_math.h"
+#include "ops/attention_tiles.h"
 #include "ops/softmax.h"
 
 // Up to this many scores for each head are computed at once, and more in tiles.
-enum { MOST_SCORES = 1 << 20, TILE_LENGTH = 512 };
+enum { MOST_SCORES = 1 << 20, MOST_TILE_LENGTH = 4096 };
+static const TileSizes TILE = {512, 512};
 
 bool attention_accepts(View query, View key, View value, bool groups_heads) {
   if (query.rank != 4 || key.rank != 4 || value.rank != 4 || !dtype_in(query.dtype, FLOATS)) return false;
@@ -16,6 +17,13 @@ bool attention_accepts(View query, View key, View value, bool groups_heads) {
     if (key.sizes[d] != value.sizes[d]) return false;
   return heads_fit && query.sizes[BATCH] == key.sizes[BATCH] && query.sizes[FEATURE] == key.sizes[FEATURE];
 }
+
+// The op that PyTorch calls says what sdpa_kernel allows.
+typedef enum {
+  ANY_FORM,
+  KERNEL_FORM,    // at any length, or else the loops
+  PORTABLE_FORM,  // the loops, at any length
+} Choice;
 
 // Where an op has its arguments. The key and the value follow the query, and the logsumexp the output.
 typedef struct {
@@ -45,9 +53,11 @@ static Attention read_attention(Builder *b, Args *args, Places at) {
   return a;
 }
 
-static bool is_long(Builder *b, const Attention *a) {
+// NULL to compute all the scores at once.
+static const TiledForm *form_for(Builder *b, const Attention *a, Choice choice, TileSizes tile) {
   Size scores = size_mul(b, val_size(b, a->query, POSITION), val_size(b, a->key, POSITION));
-  return size_lt(b, size_const(b, MOST_SCORES), scores);
+  if (choice == ANY_FORM && size_le(b, scores, size_const(b, MOST_SCORES))) return NULL;
+  return choice != PORTABLE_FORM && attention_kernels_serve(b, a, tile) ? &attention_kernels : &attention_loops;
 }
 
 static Attended attend_at_once(Builder *b, const Attention *a) {
@@ -62,30 +72,26 @@ static Val output_of(Builder *b, const Attention *a, Attended attended) {
   return result_in_order(a->args, output, (int64_t[]){BATCH, POSITION, HEAD, FEATURE});
 }
 
-static Val logsumexp_of(Builder *b, Attended attended) {
-  return v_squeeze(b, v_add(b, attended.normalizer.peak, v_log(b, attended.normalizer.total)), DIM_BIT(3));
-}
-
-static Val attend(Builder *b, Args *args, Places at) {
+static Val attend(Builder *b, Args *args, Places at, Choice choice) {
   Attention a = read_attention(b, args, at);
   REQUIRE(b, arg_within(args, a.dropout, 0, 1), "dropout probability has to be between 0 and 1, but got %g",
           arg_example(args, a.dropout));
   if (!arg_equals(args, a.dropout, 0)) a.random_key = arg_random_key(args);
   if (builder_failed(b)) return val_poison();
-  Attended attended =
-      is_long(b, &a) ? attention_in_tiles(b, &a, (TileSizes){TILE_LENGTH, TILE_LENGTH}) : attend_at_once(b, &a);
+  const TiledForm *form = form_for(b, &a, choice, TILE);
+  Attended attended = form ? form->attend(b, &a, TILE) : attend_at_once(b, &a);
   Val seed = v_bitcast(b, a.random_key ? a.random_key : v_int(b, DTYPE_U64, 0), DTYPE_I64);
-  return val_tuple(b, VALS(output_of(b, &a, attended), logsumexp_of(b, attended), NULL, NULL,
+  return val_tuple(b, VALS(output_of(b, &a, attended), attention_logsumexp(b, attended.normalizer), NULL, NULL,
                            val_integer(b, val_size(b, a.query, POSITION)), val_integer(b, val_size(b, a.key, POSITION)),
                            seed, v_like(b, seed, 0), NULL));
 }
 
 // Under a mask of -1e38 the saved logsumexp has lost the sum to rounding, so with a mask it is not used.
-static AttentionGradients differentiate_in_tiles(Builder *b, const Attention *a, Places at, TileSizes tile) {
+static AttentionGradients differentiate_in_tiles(Builder *b, const Attention *a, Places at, const TiledForm *form,
+                                                 TileSizes tile) {
   Val grad = arg_as(a->args, 0, val_dtype(a->query));
-  if (a->bias) return attention_gradients_in_tiles(b, a, tile, grad, NULL, NULL);
-  return attention_gradients_in_tiles(b, a, tile, grad, arg_tensor(a->args, at.output),
-                                      arg_tensor(a->args, at.output + 1));
+  if (a->bias) return form->differentiate(b, a, tile, grad, NULL, NULL);
+  return form->differentiate(b, a, tile, grad, arg_tensor(a->args, at.output), arg_tensor(a->args, at.output + 1));
 }
 
 // Those of the query, the key, the value and the bias.
@@ -96,17 +102,17 @@ static Vals gradient_results(Builder *b, const Attention *a, AttentionGradients 
   return (Vals){4, results};
 }
 
-static Val attend_backward(Builder *b, Args *args, Places at, bool wants_bias) {
+static Val attend_backward(Builder *b, Args *args, Places at, Choice choice, bool wants_bias) {
   if (!arg_given(args, 0)) return val_tuple(b, VALS(NULL, NULL, NULL, NULL));
   Attention a = read_attention(b, args, at);
   if (!arg_equals(args, a.dropout, 0)) a.random_key = v_bitcast(b, arg_tensor(args, at.seed), DTYPE_U64);
   if (builder_failed(b)) return val_tuple(b, VALS(NULL, NULL, NULL, NULL));
   wants_bias = wants_bias && a.bias;
   // PyTorch expands a mask before the op sees it, so its gradient is as large as the scores are.
-  AttentionGradients gradients = is_long(b, &a) && !wants_bias
-                                     ? differentiate_in_tiles(b, &a, at, (TileSizes){TILE_LENGTH, TILE_LENGTH})
-                                     : attention_gradients(b, &a, softmax_or_zeros(b, attention_scores(b, &a), 3),
-                                                           arg_as(args, 0, val_dtype(a.query)), NULL);
+  const TiledForm *form = wants_bias ? NULL : form_for(b, &a, choice, TILE);
+  AttentionGradients gradients = form ? differentiate_in_tiles(b, &a, at, form, TILE)
+                                      : attention_gradients(b, &a, softmax_or_zeros(b, attention_scores(b, &a), 3),
+                                                            arg_as(args, 0, val_dtype(a.query)), NULL);
   return val_tuple(b, gradient_results(b, &a, gradients, wants_bias));
 }
 
@@ -114,26 +120,45 @@ static Val attend_backward(Builder *b, Args *args, Places at, bool wants_bias) {
 //     float dropout_p, bool is_causal, bool return_debug_mask, *, float? scale) -> (Tensor output, Tensor logsumexp,
 //     Tensor cum_seq_q, Tensor cum_seq_k, SymInt max_q, SymInt max_k, Tensor philox_seed, Tensor philox_offset,
 //     Tensor debug_attn_mask)
-static Val lower_attention(Builder *b, Args *args) { return attend(b, args, (Places){0, 3, 4, 5, 7}); }
+static Val lower_attention(Builder *b, Args *args) { return attend(b, args, (Places){0, 3, 4, 5, 7}, ANY_FORM); }
 
 // _scaled_dot_product_fused_attention_overrideable_backward(Tensor grad_out, Tensor query, Tensor key, Tensor value,
 //     Tensor attn_bias, bool[4] grad_input_mask, Tensor out, Tensor logsumexp, Tensor cum_seq_q, Tensor cum_seq_k,
 //     SymInt max_q, SymInt max_k, float dropout_p, bool is_causal, Tensor philox_seed, Tensor philox_offset, *,
 //     float? scale) -> (Tensor grad_query, Tensor grad_key, Tensor grad_value, Tensor grad_attn_bias)
 static Val lower_attention_backward(Builder *b, Args *args) {
-  return attend_backward(b, args, (Places){1, 4, 12, 13, 16, 6, 14}, arg_wants(args, 5, 3));
+  return attend_backward(b, args, (Places){1, 4, 12, 13, 16, 6, 14}, ANY_FORM, arg_wants(args, 5, 3));
 }
 
 // _scaled_dot_product_cudnn_attention(Tensor query, Tensor key, Tensor value, Tensor? attn_bias,
 //     bool compute_log_sumexp, float dropout_p, bool is_causal, bool return_debug_mask, *, float? scale)
-// It has the same results. Programs that were traced on CUDA call it.
-static Val lower_cudnn_attention(Builder *b, Args *args) { return attend(b, args, (Places){0, 3, 5, 6, 8}); }
+// It has the same results.
+static Val lower_cudnn_attention(Builder *b, Args *args) {
+  return attend(b, args, (Places){0, 3, 5, 6, 8}, KERNEL_FORM);
+}
 
 // _scaled_dot_product_cudnn_attention_backward(Tensor grad_out, Tensor query, Tensor key, Tensor value, Tensor out,
 //     Tensor logsumexp, Tensor philox_seed, Tensor philox_offset, Tensor attn_bias, Tensor cum_seq_q, Tensor cum_seq_k,
 //     SymInt max_q, SymInt max_k, float dropout_p, bool is_causal, *, float? scale) -> (Tensor, Tensor, Tensor)
 static Val lower_cudnn_attention_backward(Builder *b, Args *args) {
-  return val_tuple(b, (Vals){3, val_items(b, attend_backward(b, args, (Places){1, 8, 13, 14, 15, 4, 6}, false)).items});
+  return val_tuple(
+      b, (Vals){3, val_items(b, attend_backward(b, args, (Places){1, 8, 13, 14, 15, 4, 6}, KERNEL_FORM, false)).items});
+}
+
+// _scaled_dot_product_efficient_attention(Tensor query, Tensor key, Tensor value, Tensor? attn_bias,
+//     bool compute_log_sumexp, float dropout_p, bool is_causal, *, float? scale)
+//     -> (Tensor output, Tensor log_sumexp, Tensor philox_seed, Tensor philox_offset)
+static Val lower_efficient_attention(Builder *b, Args *args) {
+  Vals all = val_items(b, attend(b, args, (Places){0, 3, 5, 6, 7}, PORTABLE_FORM));
+  if (builder_failed(b)) return val_poison();
+  return val_tuple(b, VALS(all.items[0], all.items[1], all.items[6], all.items[7]));
+}
+
+// _scaled_dot_product_efficient_attention_backward(Tensor grad_out_, Tensor query, Tensor key, Tensor value,
+//     Tensor attn_bias, Tensor out, Tensor logsumexp, Tensor philox_seed, Tensor philox_offset, float dropout_p,
+//     bool[4] grad_input_mask, bool is_causal, *, float? scale) -> (Tensor, Tensor, Tensor, Tensor)
+static Val lower_efficient_attention_backward(Builder *b, Args *args) {
+  return attend_backward(b, args, (Places){1, 4, 9, 11, 12, 5, 7}, PORTABLE_FORM, arg_wants(args, 10, 3));
 }
 
 // The window follows is_causal, and the sizes of the tiles the scale: two for each pass.
@@ -158,6 +183,9 @@ static Attention read_splash(Builder *b, Args *args, Places at, int pass, TileSi
                  shape_text(b, val_shape(a.query)), shape_text(b, val_shape(a.key)), shape_text(b, val_shape(a.value)));
   if (builder_failed(b)) return a;
   *tile = (TileSizes){tiles.items[2 * (ptrdiff_t)pass], tiles.items[2 * pass + 1]};
+  // Longer ones would fit no TPU's vector memory.
+  tile->queries = MIN(tile->queries, MOST_TILE_LENGTH);
+  tile->keys = MIN(tile->keys, MOST_TILE_LENGTH);
   if (has_window) a.window = v_int(b, DTYPE_I32, MIN(window, INT32_MAX));
   return a;
 }
@@ -166,8 +194,8 @@ static Val lower_splash_attention(Builder *b, Args *args) {
   TileSizes tile = {0};
   Attention a = read_splash(b, args, (Places){0, ABSENT, ABSENT, 3, 5}, 0, &tile);
   if (builder_failed(b)) return val_poison();
-  Attended attended = attention_in_tiles(b, &a, tile);
-  return val_tuple(b, VALS(output_of(b, &a, attended), logsumexp_of(b, attended)));
+  Attended attended = form_for(b, &a, KERNEL_FORM, tile)->attend(b, &a, tile);
+  return val_tuple(b, VALS(output_of(b, &a, attended), attention_logsumexp(b, attended.normalizer)));
 }
 
 static Val lower_splash_attention_backward(Builder *b, Args *args) {
@@ -175,7 +203,8 @@ static Val lower_splash_attention_backward(Builder *b, Args *args) {
   Places at = {1, ABSENT, ABSENT, 6, 8, 4};
   Attention a = read_splash(b, args, at, 1, &tile);
   if (builder_failed(b)) return val_poison();
-  return val_tuple(b, (Vals){3, gradient_results(b, &a, differentiate_in_tiles(b, &a, at, tile), false).items});
+  AttentionGradients gradients = differentiate_in_tiles(b, &a, at, form_for(b, &a, KERNEL_FORM, tile), tile);
+  return val_tuple(b, (Vals){3, gradient_results(b, &a, gradients, false).items});
 }
 
 #define SPLASH_SETTINGS "bool is_causal, int? window, float? scale, int[] tiles"
@@ -188,6 +217,8 @@ const OpDef attention_ops[] = {
                ") -> (Tensor, Tensor, Tensor)"},
     {"_scaled_dot_product_cudnn_attention", lower_cudnn_attention, FLOATS, RANDOM},
     {"_scaled_dot_product_cudnn_attention_backward", lower_cudnn_attention_backward, FLOATS},
+    {"_scaled_dot_product_efficient_attention", lower_efficient_attention, FLOATS, RANDOM},
+    {"_scaled_dot_product_efficient_attention_backward", lower_efficient_attention_backward, FLOATS},
     {"_scaled_dot_product_fused_attention_overrideable", lower_attention, FLOATS, RANDOM},
     {"_scaled_dot_product_fused_attention_overrideable_backward", lower_attention_backward, FLOATS},
     {0},

@@ -62,6 +62,14 @@ Attended attention_normalize(Builder *b, Val peak, Val total, Val mixed) {
   return (Attended){v_div(b, mixed, total), {attention_usable_peak(b, peak), total}};
 }
 
+Val attention_logsumexp(Builder *b, Normalizer normalizer) {
+  return v_squeeze(b, v_add(b, normalizer.peak, v_log(b, normalizer.total)), DIM_BIT(3));
+}
+
+Val attention_expected(Builder *b, Val grad, Val output) {
+  return v_sum_keepdim(b, v_mul(b, v_widen(b, grad), v_widen(b, output)), DIM_BIT(FEATURE));
+}
+
 AttentionGradients attention_gradients(Builder *b, const Attention *a, Val weights, Val grad, Val expected) {
   Val grouped_grad = split_heads(b, a, grad);
   Val grad_value = v_einsum(b, "bhgqk,bhgqe->bhke", kept_weights(b, a, weights), grouped_grad);

@@ -44,15 +44,9 @@ Val attention_usable_peak(Builder *b, Val peak);
 Val attention_mix(Builder *b, const Attention *a, Val weights);
 // From the true peak, and from the weights' sum and mix relative to the usable one.
 Attended attention_normalize(Builder *b, Val peak, Val total, Val mixed);
-// expected is each query's sum of output times gradient, or NULL if the weights cover every key.
+// Without the last dimension.
+Val attention_logsumexp(Builder *b, Normalizer normalizer);
+// Each query's sum of output times gradient.
+Val attention_expected(Builder *b, Val grad, Val output);
+// expected may be NULL if the weights cover every key.
 AttentionGradients attention_gradients(Builder *b, const Attention *a, Val weights, Val grad, Val expected);
-
-// In memory linear in the lengths (attention_tiles.c). Tiles that causality or the window hides are skipped.
-
-typedef struct {
-  int64_t queries, keys;
-} TileSizes;
-Attended attention_in_tiles(Builder *b, const Attention *a, TileSizes tile);
-// It gives no gradient of the scores. Without a forward pass's results, which then are NULL, it repeats that.
-AttentionGradients attention_gradients_in_tiles(Builder *b, const Attention *a, TileSizes tile, Val grad, Val output,
-                                                Val logsumexp);

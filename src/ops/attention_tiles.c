@@ -2,10 +2,11 @@
 //
 // The softmax is carried from tile to tile by its running peak and sum, as in Milakov and Gimelshein, "Online
 // normalizer calculation for softmax" (2018).
+#include "ops/attention_tiles.h"
+
 #include <math.h>
 
 #include "base/memory.h"
-#include "ops/attention_math.h"
 
 typedef struct {
   Attention whole;  // with its positions filled up to whole tiles
@@ -23,40 +24,47 @@ typedef struct {
   Normalizer normalizer;
 } Row;
 
-static Val filled_up(Builder *b, Val x, int dim, Size tile) {
+static Val filled_up(Builder *b, Val x, int dim, int64_t tile) {
   x = v_mask(b, v_compact(b, x, dim), DIM_BIT(dim), v_like(b, x, 0));
-  int64_t length = size_pin(b, tile);
-  return v_resize(b, x, dim, size_const(b, (val_extent(b, x, dim) + length - 1) / length * length));
+  return v_resize(b, x, dim, size_const(b, (val_extent(b, x, dim) + tile - 1) / tile * tile));
 }
 
-static Val cut_down(Builder *b, Val x, Val like) {
+Val positions_filled_up(Builder *b, Val x, int64_t tile) { return filled_up(b, x, POSITION, tile); }
+
+Val positions_cut_down(Builder *b, Val x, Val like) {
   return v_resize(b, x, POSITION, val_size(b, v_compact(b, like, POSITION), POSITION));
 }
 
 // A dimension that only repeats is reduced to one element, or the loop would make XLA write all of it out.
-static Val bias_filled_up(Builder *b, Val bias, Size queries, Size keys) {
+static Val bias_filled_up(Builder *b, Val bias, TileSizes tile) {
   DimSet repeated = 0;
   int rank = val_rank(bias);
   for (int d = 0; d < rank; d++) repeated |= val_repeats(bias, d) ? DIM_BIT(d) : 0;
   for (int d = 0; d < rank; d++)
     if (dims_have(repeated, d)) bias = v_narrow(b, bias, d, 0, 1);
   if (rank < 4) bias = v_unsqueeze_dims(b, bias, dims_below(4 - rank));
-  if (!size_is(b, val_size(b, bias, 2), 1)) bias = filled_up(b, bias, 2, queries);
-  return size_is(b, val_size(b, bias, 3), 1) ? bias : filled_up(b, bias, 3, keys);
+  if (!size_is(b, val_size(b, bias, 2), 1)) bias = filled_up(b, bias, 2, tile.queries);
+  return size_is(b, val_size(b, bias, 3), 1) ? bias : filled_up(b, bias, 3, tile.keys);
+}
+
+Attention attention_filled_up(Builder *b, const Attention *a, TileSizes tile) {
+  Attention whole = *a;
+  whole.query_count = val_size(b, a->query, POSITION);
+  whole.key_count = val_size(b, a->key, POSITION);
+  whole.query = positions_filled_up(b, a->query, tile.queries);
+  whole.key = positions_filled_up(b, a->key, tile.keys);
+  whole.value = positions_filled_up(b, a->value, tile.keys);
+  if (!a->bias) return whole;
+  v_expand_loosely(b, a->bias, shape_with(val_shape(a->query), 3, whole.key_count));  // for its errors
+  whole.bias = bias_filled_up(b, a->bias, tile);
+  return whole;
 }
 
 static Tiling tiling_of(Builder *b, const Attention *a, TileSizes tile) {
-  Tiling t = {*a, size_const(b, MIN(tile.queries, val_extent(b, a->query, POSITION))),
-              size_const(b, MIN(tile.keys, val_extent(b, a->key, POSITION))), dtype_compute(val_dtype(a->query))};
-  t.whole.query_count = val_size(b, a->query, POSITION);
-  t.whole.key_count = val_size(b, a->key, POSITION);
-  t.whole.query = filled_up(b, a->query, POSITION, t.queries);
-  t.whole.key = filled_up(b, a->key, POSITION, t.keys);
-  t.whole.value = filled_up(b, a->value, POSITION, t.keys);
-  if (!a->bias) return t;
-  v_expand_loosely(b, a->bias, shape_with(val_shape(a->query), 3, t.whole.key_count));  // for its errors
-  t.whole.bias = bias_filled_up(b, a->bias, t.queries, t.keys);
-  return t;
+  tile = (TileSizes){MIN(tile.queries, val_extent(b, a->query, POSITION)),
+                     MIN(tile.keys, val_extent(b, a->key, POSITION))};
+  return (Tiling){attention_filled_up(b, a, tile), size_const(b, tile.queries), size_const(b, tile.keys),
+                  dtype_compute(val_dtype(a->query))};
 }
 
 static Val part_of(Builder *b, Val x, int dim, Val first, Size length) {
@@ -138,13 +146,14 @@ static void store_row(Builder *b, Val step, Val *state, const void *context) {
   for (int i = 0; i < COUNT_OF(parts); i++) state[i] = v_update_at(b, state[i], POSITION, row.first, parts[i]);
 }
 
-Attended attention_in_tiles(Builder *b, const Attention *a, TileSizes tile) {
+static Attended attend(Builder *b, const Attention *a, TileSizes tile) {
   Tiling t = tiling_of(b, a, tile);
   Size length = val_size(b, t.whole.query, POSITION);
   Val column = filled_like_query(b, &t, length, size_const(b, 1), 0);
   Val output = v_cast(b, filled_like_query(b, &t, length, val_size(b, a->value, FEATURE), 0), val_dtype(a->query));
   const Val *ends = v_for(b, row_count(b, &t), VALS(output, column, column), store_row, &t).items;
-  return (Attended){cut_down(b, ends[0], a->query), {cut_down(b, ends[1], a->query), cut_down(b, ends[2], a->query)}};
+  return (Attended){positions_cut_down(b, ends[0], a->query),
+                    {positions_cut_down(b, ends[1], a->query), positions_cut_down(b, ends[2], a->query)}};
 }
 
 static Val add_at(Builder *b, Val sums, Val first, Val term) {
@@ -173,7 +182,7 @@ static void differentiate_row(Builder *b, Val step, Val *state, const void *cont
                                 : attend_row(b, &row);
   row.normalizer = attended.normalizer;
   row.grad = part_of(b, t->grad, POSITION, row.first, t->queries);
-  row.expected = v_sum_keepdim(b, v_mul(b, v_widen(b, row.grad), v_widen(b, attended.output)), DIM_BIT(FEATURE));
+  row.expected = attention_expected(b, row.grad, attended.output);
   Val zeros = filled_like_query(b, t, t->queries, val_size(b, t->whole.query, FEATURE), 0);
   const Val *ends =
       v_while(b, VALS(first_visible_tile(b, &row), zeros, state[1], state[2]), keys_remain, differentiate_tile, &row)
@@ -183,17 +192,19 @@ static void differentiate_row(Builder *b, Val step, Val *state, const void *cont
   state[2] = ends[3];
 }
 
-AttentionGradients attention_gradients_in_tiles(Builder *b, const Attention *a, TileSizes tile, Val grad, Val output,
-                                                Val logsumexp) {
+static AttentionGradients differentiate(Builder *b, const Attention *a, TileSizes tile, Val grad, Val output,
+                                        Val logsumexp) {
   Tiling t = tiling_of(b, a, tile);
-  t.grad = filled_up(b, grad, POSITION, t.queries);
+  t.grad = positions_filled_up(b, grad, size_pin(b, t.queries));
   if (output) {
-    t.output = filled_up(b, output, POSITION, t.queries);
-    t.logsumexp = filled_up(b, v_unsqueeze(b, logsumexp, FEATURE), POSITION, t.queries);
+    t.output = positions_filled_up(b, output, size_pin(b, t.queries));
+    t.logsumexp = positions_filled_up(b, v_unsqueeze(b, logsumexp, FEATURE), size_pin(b, t.queries));
   }
   Vals zeros = VALS(v_zeros_like(b, t.whole.query), v_full(b, t.compute, val_shape(t.whole.key), 0),
                     v_full(b, t.compute, val_shape(t.whole.value), 0));
   const Val *sums = v_for(b, row_count(b, &t), zeros, differentiate_row, &t).items;
-  return (AttentionGradients){cut_down(b, sums[0], a->query), cut_down(b, sums[1], a->key),
-                              cut_down(b, sums[2], a->value)};
+  return (AttentionGradients){positions_cut_down(b, sums[0], a->query), positions_cut_down(b, sums[1], a->key),
+                              positions_cut_down(b, sums[2], a->value)};
 }
+
+const TiledForm attention_loops = {attend, differentiate};

@@ -100,6 +100,7 @@ void check(Error *error) {
     case ERR_NEEDS_DATA: throw_needs_data(error->message);
     case ERR_DISTRIBUTED: C10_THROW_ERROR(DistBackendError, error->message);
     case ERR_INTERRUPTED: rethrow_interruption();
+    case ERR_UNTRIED:
     case ERR_INTERNAL:
       C10_THROW_ERROR(Error, c10::str(error->message, " (this is a bug in Systolic; please report it)"));
   }

@@ -176,12 +176,23 @@ bool fuses_attention(at::ArrayRef<at::Tensor> operands, bool groups_heads) {
   return attention_accepts(views[0], views[1], views[2], groups_heads);
 }
 
-int64_t choose_attention(const at::Tensor &query, const at::Tensor &key, const at::Tensor &value,
-                         const std::optional<at::Tensor> &, double, bool, std::optional<double>, bool groups_heads) {
+// Off CUDA, PyTorch takes flash to mean the CPU's op, which cannot draw dropout. cuDNN's stands for the kernel instead,
+// but gives a mask no gradient.
+at::SDPBackend allowed_backend(bool trains_mask) {
   const at::Context &context = at::globalContext();
-  bool is_fused = (context.userEnabledOverrideableSDP() || !context.userEnabledMathSDP()) &&
-                  fuses_attention({query, key, value}, groups_heads);
-  return static_cast<int64_t>(is_fused ? at::SDPBackend::overrideable : at::SDPBackend::math);
+  bool kernel = context.userEnabledFlashSDP() || context.userEnabledCuDNNSDP();
+  bool portable = context.userEnabledMemEfficientSDP();
+  if (context.userEnabledOverrideableSDP() || (kernel && (portable || trains_mask)))
+    return at::SDPBackend::overrideable;
+  if (kernel) return at::SDPBackend::cudnn_attention;
+  return portable ? at::SDPBackend::efficient_attention : at::SDPBackend::math;
+}
+
+int64_t choose_attention(const at::Tensor &query, const at::Tensor &key, const at::Tensor &value,
+                         const std::optional<at::Tensor> &mask, double, bool, std::optional<double>,
+                         bool groups_heads) {
+  bool is_fused = fuses_attention({query, key, value}, groups_heads);
+  return static_cast<int64_t>(is_fused ? allowed_backend(mask && mask->requires_grad()) : at::SDPBackend::math);
 }
 
 }  // namespace

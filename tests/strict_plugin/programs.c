@@ -121,12 +121,16 @@ static char *find_donors(const PJRT_Program *program, size_t *count) {
 static PJRT_Error *compile_program(const PJRT_Program *program, const char *options, size_t size, void **out) {
   SIZED(PJRT_Program, program);
   char *own = allocate(size + sizeof HOST_OVERRIDES);
+  PJRT_Program for_host = *program;
+  for_host.code = kernels_for_host(program->code, program->code_size);
+  for_host.code_size = strlen(for_host.code);
   PJRT_Client_Compile_Args compile = {.client = host_client(),
-                                      .program = program,
+                                      .program = &for_host,
                                       .compile_options = own,
                                       .compile_options_size = options_for_host(options, size, own)};
   PJRT_Error *error = HOST_CALL(Client_Compile, &compile);
   free(own);
+  free(for_host.code);
   if (error) return error;
   size_t count;
   char *donors = find_donors(program, &count);

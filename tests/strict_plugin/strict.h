@@ -96,5 +96,8 @@ void slice_execute(PJRT_LoadedExecutable_Execute_Args launch, uint64_t peers, si
 PJRT_Client *host_client(void);
 void programs_install(PJRT_Api *api);
 
+// Mosaic kernels (kernels.c). The caller frees the text.
+char *kernels_for_host(const char *code, size_t size);
+
 // The profiler (profiler.c).
 void profiler_install(PJRT_Api *api);

@@ -6,12 +6,20 @@ from typing import Any
 import torch
 from torch._subclasses import fake_impls
 
+aten = torch.ops.aten
+
 
 @functools.cache
 def register() -> None:
     """Tensors on other devices are left to PyTorch."""
-    fake_impls.register_op_impl(lambda op: op is torch.ops.aten._grouped_mm.default)(_grouped_mm)
-    fake_impls.register_op_impl(lambda op: op is torch.ops.aten._thnn_fused_lstm_cell.default)(_lstm_cell)
+    fake_impls.register_op_impl(lambda op: op is aten._grouped_mm.default)(_grouped_mm)
+    fake_impls.register_op_impl(lambda op: op is aten._thnn_fused_lstm_cell.default)(_lstm_cell)
+    fake_impls.register_op_impl(lambda op: op is aten._scaled_dot_product_efficient_attention.default)(
+        _efficient_attention
+    )
+    fake_impls.register_op_impl(lambda op: op is aten._scaled_dot_product_efficient_attention_backward.default)(
+        _efficient_attention_backward
+    )
 
 
 def _grouped_mm(
@@ -36,3 +44,19 @@ def _lstm_cell(_fake_mode: Any, _op: Any, gates: torch.Tensor, _hidden: Any, cel
     if gates.device.type != "tpu" or any(bias is not None for bias in biases):
         return NotImplemented
     return cell.new_empty(cell.shape), cell.new_empty(cell.shape), gates.new_empty(gates.shape)
+
+
+def _efficient_attention(_fake_mode: Any, _op: Any, *args: Any, **_: Any) -> Any:
+    """CUDA rounds the logsumexp's length up, and we do not."""
+    if args[0].device.type != "tpu":
+        return NotImplemented
+    results = aten._scaled_dot_product_fused_attention_overrideable(*args[:3])
+    return *results[:2], *results[6:8]
+
+
+def _efficient_attention_backward(_fake_mode: Any, _op: Any, grad: torch.Tensor, *args: Any, **_: Any) -> Any:
+    """With grouped heads."""
+    if grad.device.type != "tpu":
+        return NotImplemented
+    bias, wanted = args[3], args[9]
+    return *map(torch.empty_like, args[:3]), bias.new_empty(bias.shape) if bias is not None and wanted[3] else None

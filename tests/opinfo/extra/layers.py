@@ -168,6 +168,20 @@ def cudnn_attention(make):
     yield call(*inputs, make(2, 2, 3, 5, requires_grad=False), False)
 
 
+def _efficient_attention(query, key, value, bias):
+    with torch.nn.attention.sdpa_kernel(
+        torch.nn.attention.SDPBackend.MATH if query.is_cpu else torch.nn.attention.SDPBackend.EFFICIENT_ATTENTION
+    ):
+        return torch.nn.functional.scaled_dot_product_attention(query, key, value, bias, is_causal=bias is None)
+
+
+@samples_for(_efficient_attention, dtypes=F32, differentiable=True)
+def efficient_attention(make):
+    inputs = [_unit(make, 2, 2, length, 4) for length in (3, 5, 5)]
+    yield call(*inputs, None)
+    yield call(*inputs, make(2, 2, 3, 5))
+
+
 def _native_norm(x, *args):
     return torch.ops.aten.norm(x, *args[:3]) if x.is_cpu else torch.ops.aten.native_norm(x, *args)
 
