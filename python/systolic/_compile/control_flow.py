@@ -18,6 +18,8 @@ from systolic import _C
 from systolic._compile.script import Script
 
 _DEVICE = torch.device("tpu", 0)
+# A script, or a function of our own.
+Body = Callable[..., Any]
 
 
 def on_device(value: Any) -> Any:
@@ -38,14 +40,14 @@ def cond(predicate: Any, on_true: Script, on_false: Script, operands: Sequence[A
     return first.with_tensors(_C.control(_C.COND, [first.recorded, second.recorded], [predicate], 0))
 
 
-def while_loop(test: Script, body: Script, carries: Any, others: Any, **keywords: Any) -> Any:
+def while_loop(test: Body, body: Body, carries: Any, others: Any, **keywords: Any) -> Any:
     """One `stablehlo.while`."""
     if not _C.is_recording():
         return while_loop_op(test, body, carries, others, **keywords)
     _require(not any(keywords.values()))
     if not all(isinstance(carry, torch.Tensor) for carry in carries):
         # Integer tensors compute what Python's ints do, but their quotients have less precision.
-        _require(not test.computes_floats and not body.computes_floats)
+        _require(all(isinstance(each, Script) and not each.computes_floats for each in (test, body)))
     carries = [on_device(torch.tensor(carry) if type(carry) is int else carry) for carry in carries]
     _require(all(isinstance(carry, torch.Tensor) for carry in carries))
     blocks = _Block(test, carries, others), _Block(body, carries, others)
@@ -53,7 +55,7 @@ def while_loop(test: Script, body: Script, carries: Any, others: Any, **keywords
     return tuple(_C.control(_C.WHILE, [block.recorded for block in blocks], carries, len(carries)))
 
 
-def scan(body: Script, carries: Sequence[Any], sequences: Sequence[Any], others: Sequence[Any]) -> Any:
+def scan(body: Body, carries: Sequence[Any], sequences: Sequence[Any], others: Sequence[Any]) -> Any:
     """One `stablehlo.while`, whose body is compiled once."""
     if not _C.is_recording():
         return scan_op(body, carries, sequences, others)
@@ -107,8 +109,10 @@ def _require(holds: bool) -> None:
         raise _C.NeedsDataError("this branch or loop cannot run within a program")
 
 
-def for_device(script: Script) -> Script:
+def for_device(script: Body) -> Body:
     """For what cannot leave the device, such as the body of a loop: what it would do on the CPU it does there."""
+    if not isinstance(script, Script):
+        return script
 
     def moved(value: Any, name: str = "") -> Any:
         return _DEVICE if isinstance(value, torch.device) or (name == "device" and value) else value
@@ -125,7 +129,7 @@ def for_device(script: Script) -> Script:
 class _Block:
     """A script recorded for arguments like the parameters, and for these very others."""
 
-    def __init__(self, script: Script, parameters: Sequence[torch.Tensor], others: Sequence[Any]) -> None:
+    def __init__(self, script: Body, parameters: Sequence[torch.Tensor], others: Sequence[Any]) -> None:
         self.constants: dict[int, Any] = {}
 
         def run(placeholders: list[torch.Tensor]) -> list[torch.Tensor]:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch._higher_order_ops.flex_attention import flex_attention, flex_attention_backward
 from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
@@ -24,6 +25,8 @@ _READS_LAYOUT = {
     aten.view,
     aten.view_as_complex,
 }
+# Their kernels for the device record a loop.
+_FLEX_ATTENTION = (flex_attention, flex_attention_backward)
 # They have no result, but become checks on the device, or look only at numbers that are fixed for a recording.
 _RECORDED_CHECKS = {
     aten._assert_async,
@@ -64,7 +67,7 @@ def to_cpu(tensor: torch.Tensor) -> torch.Tensor:
 def _is_opaque(target: Callable[..., Any]) -> bool:
     if not isinstance(target, torch._ops.OpOverload):
         return isinstance(target, torch._ops.HigherOrderOperator)
-    if target.namespace not in ("aten", "prims", "tpu") or torch.Tag.inplace_view in target.tags:
+    if target.namespace not in ("aten", "prims", "tpu", "flex_lib") or torch.Tag.inplace_view in target.tags:
         return True
     schema = target._schema
     return not schema.returns and not schema.is_mutable and target.overloadpacket not in _RECORDED_CHECKS
@@ -184,8 +187,9 @@ class _Translator:
             is_literal=self._is_literal(node),
             is_opaque=_is_opaque(target),
         )
-        if control_flow.is_control_flow(target):
-            step.is_opaque = any(inner.is_opaque for arg in args if isinstance(arg, Script) for inner in arg.steps)
+        if control_flow.is_control_flow(target) or (target in _FLEX_ATTENTION and _touches_device(node)):
+            scripts = [each for each in tree_leaves(args) if isinstance(each, Script)]
+            step.is_opaque = any(inner.is_opaque for each in scripts for inner in each.steps)
         self._steps.append(step)
         self._producers[node] = step
 

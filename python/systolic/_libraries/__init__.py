@@ -14,6 +14,7 @@ _ADAPTERS = {
     "transformers.trainer": ("checkpoints", "adapt_trainer"),
     "accelerate.checkpointing": ("checkpoints", "adapt_accelerate"),
     "torch.distributed.fsdp._fully_shard._fsdp_collectives": ("fsdp", "adapt_collectives"),
+    "torch.nn.attention.flex_attention": ("flex_attention", "adapt_flex_attention"),
 }
 
 
