@@ -1,4 +1,4 @@
-"""torch.tpu.ops. Its attention is in test_attention.py, and its collectives in tests/ranks."""
+"""torch.tpu.ops, but for its attention, its SparseCore ops and its collectives, which have files of their own."""
 
 import pytest
 import torch
@@ -6,7 +6,10 @@ import torch.nn.functional as F
 from torch.tpu import ops
 
 from systolic.recording import Recording
-from tests.support import assert_one_native_call, assert_same, compiled, moved, run_python
+from systolic.testing import buffer_extents, upload_padded
+from tests.fake_machine import FakeMachine
+from tests.support import assert_one_native_call, assert_same, compiled, moved, needs_libtpu, programs_in, run_python
+from tests.tpu_text import run_with_jax, text_for
 
 SIZES = [3, 0, 20, 1]
 
@@ -51,6 +54,72 @@ def test_ragged_dot_promotes_fills_out_and_compiles(fresh_dynamo):
 def test_ragged_dot_refuses_bad_sizes(sizes, message):
     with pytest.raises(RuntimeError, match=message):
         ops.ragged_dot(*moved((torch.ones(4, 2), torch.ones(2, 2, 2), torch.tensor(sizes)))).cpu()
+
+
+def ragged_products(lhs, rhs, rows, sizes, ends):
+    grouped = [torch._grouped_mm(*each, ends) for each in ((lhs, rhs), (lhs.T, rows), (rhs.mT, lhs.T))]
+    return [ops.ragged_dot(lhs, rhs, sizes), ops.ragged_dot_weight_grad(lhs, rows, sizes), *grouped]
+
+
+def ragged_inputs(dtype):
+    """The rows past the last group hold NaN, and one of the offsets falls."""
+    torch.manual_seed(0)
+    lhs, rhs, rows = (torch.randint(-3, 4, shape).to(dtype) for shape in ((32, 8), (4, 8, 16), (32, 16)))
+    lhs[sum(SIZES) :] = rows[sum(SIZES) :] = torch.nan
+    return lhs, rhs, rows, torch.tensor(SIZES, dtype=torch.int32), torch.tensor([3, 1, 23, 24], dtype=torch.int32)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_ragged_products_of_a_tpu_agree_with_their_twins(dtype):
+    inputs = ragged_inputs(dtype)
+    text, twins = text_for("v5e-1", ragged_products, *inputs), ragged_products(*moved(inputs))
+    assert (text.count('"chlo.ragged_dot"'), "stablehlo.while" in text) == (5, False)
+    assert_same(twins[0], grouped(inputs[0].nan_to_num(), inputs[1]))
+    assert_same(run_with_jax(text, *inputs)[:-1], [each.float() for each in twins])
+
+
+def check_padded_ragged_products():
+    """For the stand-in of a TPU. Its compiler refuses each program, whose text can then be run by JAX."""
+    lhs, rhs, rows, sizes, _ = ragged_inputs(torch.float32)
+    used = sum(SIZES)
+    weight_grad = torch.stack([x.T @ y for x, y in zip(lhs[:used].split(SIZES), rows[:used].split(SIZES), strict=True)])
+    product = grouped(lhs.nan_to_num(), rhs)
+    # The last of each is the true sizes, as the launch would pack them.
+    for function, other, dim, expected, words in (
+        (ops.ragged_dot, rhs, 1, product, [8]),
+        (ops.ragged_dot_weight_grad, rows, 0, weight_grad, [32, 0, 32]),
+    ):
+        operands = [upload_padded(each, [dim]) for each in (lhs, other)]
+        with torch.tpu.explain() as explanation, pytest.raises(RuntimeError, match="ragged"):
+            function(*operands, moved(sizes)).cpu()
+        padded = [torch.full(buffer_extents(each), torch.nan) for each in operands]
+        for whole, each in zip(padded, (lhs, other), strict=True):
+            whole.narrow(dim, 0, each.shape[dim]).copy_(each)
+        actual, status = run_with_jax(*programs_in(explanation), *padded, sizes, torch.tensor(words).to(torch.uint32))
+        assert_same((actual, status.item()), (expected, 0.0))
+
+
+def test_a_tpu_masks_the_padding_of_ragged_products(tmp_path):
+    machine = FakeMachine(tmp_path)
+    machine.add_pci_device()
+    machine.run("import torch, tests.test_extra_ops as own; own.check_padded_ragged_products()")
+
+
+def test_other_dtypes_and_exports_keep_the_loop():
+    class Product(torch.nn.Module):
+        forward = staticmethod(ops.ragged_dot)
+
+    inputs = ragged_inputs(torch.float32)
+    exported = torch.tpu.export.to_stablehlo(Product(), (*inputs[:2], inputs[3])).text
+    for text in (exported, text_for("v5e-1", ragged_products, *ragged_inputs(torch.float16))):
+        assert ("ragged_dot" in text, "stablehlo.while" in text) == (False, True)
+
+
+@needs_libtpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_libtpu_accepts_the_ragged_products(dtype):
+    for target in ("v5e-1", "v6e-1"):
+        assert torch.tpu.offline.compile(ragged_products, ragged_inputs(dtype), target).fits
 
 
 @pytest.mark.parametrize("dims", [1, 2, 3])

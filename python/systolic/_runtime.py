@@ -70,8 +70,10 @@ def start(*, announces: bool = True) -> None:
         checks_indices = _env.flag("TORCH_TPU_ENABLE_DEBUG_CHECKS", True)
         emulates_precision = _choice.kind == "host" and _env.flag("TORCH_TPU_EMULATE_PRECISION", False)
         memory_limit = _env.byte_count("TORCH_TPU_MEMORY_LIMIT", 0)
+        if (sparse_cores := _env.text("TORCH_TPU_SPARSE_CORES") or "2") not in ("1", "2", "4"):
+            raise ValueError(f"TORCH_TPU_SPARSE_CORES must be 1, 2 or 4, but got {sparse_cores!r}")
         with _starting_tpu(plugin, tpus) if _choice.kind == "tpu" else contextlib.nullcontext():
-            _C.start(plugin, checks_indices, emulates_precision, memory_limit)
+            _C.start(plugin, checks_indices, emulates_precision, memory_limit, int(sparse_cores))
         atexit.register(_shut_down)
         register_optimizer_step_post_hook(_after_optimizer_step)
         if announces and _choice.kind == "host" and _C.runtime_info()[0] == "cpu":

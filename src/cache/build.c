@@ -146,11 +146,12 @@ bool build_is_on_disk(const Text *stablehlo, const CompileOptions *options) {
   return disk_is_on() && disk_has((EntryId){ENTRY_PROGRAM, loaded_program_key(stablehlo, options)});
 }
 
-Error *build_program(const Text *stablehlo, const Text *for_tpu, const CompileOptions *options,
+Error *build_program(const Text *stablehlo, const TpuForms *for_tpu, const CompileOptions *options,
                      const CheckSettings *checks, Build *build) {
   TRY(find_or_compile(stablehlo, options, build));
   for (int i = 0; i < checks->target_count; i++) {
-    OfflineJob job = {checks->launch, NULL, for_tpu->length ? for_tpu : stablehlo, options};
+    const Text *form = &for_tpu->by_sparse_cores[offline_target_sparse_cores(checks->targets[i])];
+    OfflineJob job = {checks->launch, NULL, form->length ? form : stablehlo, options};
     int device_count = compile_options_device_count(options);
     TRY(offline_target_holding(checks->targets[i], device_count, &job.target));
     bool was_known = false;

@@ -11,9 +11,9 @@ typedef struct {
   int checks, check_hits;
 } Build;
 
-// Also has the program checked for each target, in its form for a TPU unless that is empty.
+// Also has the program checked for each target, in its form for that target.
 // The caller destroys build->program, even after an error.
-MUST_USE Error *build_program(const Text *stablehlo, const Text *for_tpu, const CompileOptions *options,
+MUST_USE Error *build_program(const Text *stablehlo, const TpuForms *for_tpu, const CompileOptions *options,
                               const CheckSettings *checks, Build *build);
 
 // Whether tier 2 seems to have the program. It does not block.

@@ -18,7 +18,8 @@ struct Executable {
   int references;  // the task holds one; guarded by the mutex
   _Atomic ExecutableState state;
 
-  Text stablehlo, for_tpu;  // until it is built
+  Text stablehlo;  // these two until it is built
+  TpuForms for_tpu;
   const CompileOptions *options;
   const CheckSettings *checks;
   SpanId span;
@@ -35,6 +36,10 @@ static CompileStats stats;
 static Pool *_Atomic pool;
 static _Atomic pid_t pool_process;
 static void (*_Atomic on_finish)(void);
+
+void tpu_forms_destroy(TpuForms *forms) {
+  for (int i = 0; i <= MOST_SPARSE_CORES; i++) text_destroy(&forms->by_sparse_cores[i]);
+}
 
 static void count(const Executable *executable) {
   const Build *build = &executable->build;
@@ -75,7 +80,7 @@ static void run_task(PoolTask *task, bool cancelled) {
   timeline_end(executable->span);
   executable->seconds = clock_seconds() - start;
   text_destroy(&executable->stablehlo);
-  text_destroy(&executable->for_tpu);
+  tpu_forms_destroy(&executable->for_tpu);
 
   pthread_mutex_lock(&mutex);
   count(executable);
@@ -89,17 +94,18 @@ static void run_task(PoolTask *task, bool cancelled) {
 }
 
 Executable *executable_request(Text *stablehlo, const CompileOptions *options, CompilePriority priority) {
-  return executable_request_with(stablehlo, &(Text){0}, options, priority, 0);
+  return executable_request_with(stablehlo, &(TpuForms){0}, options, priority, 0);
 }
 
-Executable *executable_request_with(Text *stablehlo, Text *for_tpu, const CompileOptions *options,
+Executable *executable_request_with(Text *stablehlo, TpuForms *for_tpu, const CompileOptions *options,
                                     CompilePriority priority, SpanId span) {
   // One that is alive already says nothing about targets that were added since.
   const CheckSettings *checks = check_settings();
   Fingerprint key = checks->fingerprint;
   hash_fingerprint(&key, compile_options_fingerprint(options));
   hash_bytes(&key, stablehlo->data, stablehlo->length);
-  if (for_tpu->length) hash_bytes(&key, for_tpu->data, for_tpu->length);
+  for (const Text *form = for_tpu->by_sparse_cores; form <= for_tpu->by_sparse_cores + MOST_SPARSE_CORES; form++)
+    if (form->length) hash_bytes(&key, form->data, form->length);
 
   pthread_mutex_lock(&mutex);
   Executable *executable = map_get(&alive, key);
@@ -107,7 +113,7 @@ Executable *executable_request_with(Text *stablehlo, Text *for_tpu, const Compil
     executable->references++;
     pthread_mutex_unlock(&mutex);
     text_destroy(stablehlo);
-    text_destroy(for_tpu);
+    tpu_forms_destroy(for_tpu);
     if (priority == PRIORITY_AWAITED) executable_expedite(executable);
     return executable;
   }
@@ -120,7 +126,8 @@ Executable *executable_request_with(Text *stablehlo, Text *for_tpu, const Compil
                              .options = options,
                              .checks = checks,
                              .span = span};
-  *stablehlo = *for_tpu = (Text){0};
+  *stablehlo = (Text){0};
+  *for_tpu = (TpuForms){0};
   map_put(&alive, key, executable);
   stats.requests++;
   stats.in_progress++;

@@ -12,6 +12,7 @@
 #include "cache/settings.h"
 #include "pjrt/options.h"
 #include "pjrt/runtime.h"
+#include "pjrt/target.h"
 
 typedef struct Executable Executable;
 
@@ -21,11 +22,18 @@ typedef enum { SOURCE_COMPILER, SOURCE_DISK, SOURCE_REMOTE } ExecutableSource;
 // Background work is started only when nothing that a launch waits for is queued.
 typedef enum { PRIORITY_AWAITED, PRIORITY_BACKGROUND } CompilePriority;
 
+// A program as TPUs would get it, which depends on a chip only through its count of SparseCores. An empty text stands
+// for the runtime's own.
+typedef struct {
+  Text by_sparse_cores[MOST_SPARSE_CORES + 1];
+} TpuForms;
+void tpu_forms_destroy(TpuForms *forms);
+
 // Returns at once; the work is done on the pool. Takes the text, leaving it empty. The caller releases the result.
 Executable *executable_request(Text *stablehlo, const CompileOptions *options, CompilePriority priority);
 // The same, with more. for_tpu, which is taken too, is checked in the program's place unless it is empty. The span
 // covers the build, if this request is what starts one.
-Executable *executable_request_with(Text *stablehlo, Text *for_tpu, const CompileOptions *options,
+Executable *executable_request_with(Text *stablehlo, TpuForms *for_tpu, const CompileOptions *options,
                                     CompilePriority priority, SpanId span);
 void executable_release(Executable *executable);
 // For when a launch comes to wait for one that was requested in the background.

@@ -24,6 +24,7 @@ typedef struct {
   bool gathers;           // within a compiled graph, whose ops wait for its end to be cut together
   bool is_deterministic;  // which programs run must not depend on the compiler's speed
   bool is_spmd;           // every rank records the same ops, so collectives may be fused with them
+  bool offloads;          // the thread's stream is pinned to the SparseCores
   int site;               // for a recorder's nodes; see builder_swap_site
 } Scope;
 
@@ -31,6 +32,8 @@ typedef struct {
 // ERR_INTERRUPTED. After a wait that it saw, it is called once more with a negative time.
 typedef bool (*WaitHook)(double seconds, bool is_compiling);
 
+// For how many SparseCores the runtime's embeddings are laid out.
+int graph_sparse_cores(void);
 // memory_limit caps the bytes that the device's tensors may take; 0 leaves that to the device.
 MUST_USE Error *graph_start(const char *plugin_path, Target target, int64_t memory_limit, WaitHook hook);
 int64_t graph_memory_limit(void);

@@ -115,14 +115,17 @@ static Error *lower(const Subgraph *subgraph, const Generality *generality, Prog
   return program_lower(subgraph, NULL, graph.target, out, stablehlo, &is_wasteful);
 }
 
-// Leaves the text empty unless programs are checked, and the runtime is the host.
-static Error *lower_for_checks(const Subgraph *subgraph, const Generality *generality, Text *stablehlo) {
-  if (!check_is_enabled() || !graph.target.calls_host) return NULL;
-  Target tpu = graph.target;
-  tpu.calls_host = false;
-  Program *program;
-  TRY(program_lower(subgraph, generality, tpu, &program, stablehlo, &(bool){0}));
-  program_release(program);
+static Error *lower_for_checks(const Subgraph *subgraph, const Generality *generality, TpuForms *forms) {
+  const CheckSettings *checks = check_settings();
+  for (int i = 0; i < checks->target_count; i++) {
+    const OfflineTarget *chip = checks->targets[i];
+    Text *stablehlo = &forms->by_sparse_cores[offline_target_sparse_cores(chip)];
+    if (stablehlo->length) continue;
+    Program *program;
+    Error *error = program_lower(subgraph, generality, graph_target_for(chip), &program, stablehlo, &(bool){0});
+    TRY(error_prefix(error, "for %s", chip->name));
+    program_release(program);
+  }
   return NULL;
 }
 
@@ -160,9 +163,10 @@ static Error *create(const Subgraph *subgraph, const Request *request, bool is_s
   if (subgraph_compiled_graph(subgraph)) options = compile_options_for_compiled_graph(options);
   options = compile_options_across(options, device_count);
   if (device_count) hash_fingerprint(&program->fingerprint, compile_options_fingerprint(options));
-  Text for_tpu = {0};
+  TpuForms for_tpu = {0};
   Error *refusal = program->has_twin ? lower_for_checks(subgraph, generality, &for_tpu) : NULL;
   if (refusal) {
+    tpu_forms_destroy(&for_tpu);
     text_destroy(&stablehlo);
     program_release(program);
     return refusal;

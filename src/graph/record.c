@@ -45,7 +45,9 @@ static Error *record(const Scope *scope, const Call *call, Plan **plan, Node **n
     TRY(check_visible(scope, storage->value));
     VECTOR_PUSH(backings, (Backing){storage->geometry, storage->value != NULL});
   }
-  TRY(plan_get(call, backings.items, graph.target, plan));
+  Call placed = *call;
+  placed.offloads = scope->offloads;
+  TRY(plan_get(&placed, backings.items, graph.target, plan));
 
   int64_t bytes = 0;
   bool has_tensors = false;

@@ -39,7 +39,7 @@ Error *recording_key(const Scope *scope, int count, const Tensor *tensors, Finge
   static int64_t mark;
   TRY(graph_enter());
   mark++;
-  hash_int(key, scope->precision | scope->is_deterministic << 8 | groups_epoch() << 16);
+  hash_int(key, scope->precision | scope->is_deterministic << 8 | scope->offloads << 9 | groups_epoch() << 16);
   Error *error = NULL;
   for (int i = 0; i < count && !(error = record_settle(scope, &tensors[i])); i++) {
     Storage *storage = tensors[i].storage;

@@ -41,6 +41,7 @@ typedef enum {
   PRINT_LOCATED,   // the same, with sites
   PRINT_LAUNCHED,  // exactly what a first call would have a TPU compile; empty if that is nothing
 } PrintForm;
-MUST_USE Error *recording_print(const Recording *recording, PrintForm form, Text *stablehlo);
+// The last three forms are for the named target, or if that is NULL for a TPU that has no SparseCores.
+MUST_USE Error *recording_print(const Recording *recording, PrintForm form, const char *target, Text *stablehlo);
 // Appends a copy of each captured tensor.
 MUST_USE Error *recording_captures(const Recording *recording, Results *results);

@@ -52,12 +52,16 @@ static void wire_as_cut(const Recording *recording, Subgraph *subgraph) {
   for (int i = 0; i < block->result_count; i++) VECTOR_PUSH(block->outputs, i);
 }
 
-static Target target_for(PrintForm form) {
+static Target target_for(PrintForm form, const OfflineTarget *chip) {
   if (form == PRINT_PLAIN) return graph.target;
-  return (Target){form != PRINT_PORTABLE && graph.target.checks_indices, .prints_sites = form == PRINT_LOCATED};
+  if (form == PRINT_PORTABLE) return (Target){.sparse_cores = graph.target.sparse_cores};
+  Target target = graph_target_for(chip);
+  target.emulates_precision = false;
+  target.prints_sites = form == PRINT_LOCATED;
+  return target;
 }
 
-static Error *print(const Recording *recording, PrintForm form, Text *stablehlo) {
+static Error *print(const Recording *recording, PrintForm form, const OfflineTarget *chip, Text *stablehlo) {
   if (form != PRINT_LAUNCHED) TRY(check_captures(recording));
   if (form == PRINT_LAUNCHED && (!recording->block.plans.count || has_dataless_captures(recording))) return NULL;
   Subgraph subgraph = {block_retain_copy(&recording->block)};
@@ -67,7 +71,7 @@ static Error *print(const Recording *recording, PrintForm form, Text *stablehlo)
   Program *program;
   bool is_wasteful;
   Error *error = program_lower(&subgraph, form == PRINT_PORTABLE ? NULL : shards_generalize(&subgraph),
-                               target_for(form), &program, stablehlo, &is_wasteful);
+                               target_for(form, chip), &program, stablehlo, &is_wasteful);
   block_release(&subgraph.block);
   values_release(&subgraph.inputs);
   VECTOR_FREE(subgraph.donated);
@@ -81,9 +85,11 @@ static Error *print(const Recording *recording, PrintForm form, Text *stablehlo)
                       "call model.eval() first");
 }
 
-Error *recording_print(const Recording *recording, PrintForm form, Text *stablehlo) {
+Error *recording_print(const Recording *recording, PrintForm form, const char *target, Text *stablehlo) {
+  const OfflineTarget *chip = NULL;
+  if (target) TRY(offline_target_find(target, &chip));
   TRY(graph_enter());
-  Error *error = print(recording, form, stablehlo);
+  Error *error = print(recording, form, chip, stablehlo);
   graph_leave();
   return error;
 }

@@ -39,12 +39,26 @@ static void on_compiled(void) {
   graph_signal();
 }
 
+Target graph_target_for(const OfflineTarget *chip) {
+  Target target = graph.target;
+  int cores = chip ? offline_target_sparse_cores(chip) : 0;
+  target.calls_host = false;
+  target.has_ragged_dot = true;
+  target.has_sparse_cores = cores > 0;
+  if (cores) target.sparse_cores = cores;
+  return target;
+}
+
+int graph_sparse_cores(void) { return graph.target.sparse_cores; }
+
 Error *graph_start(const char *plugin_path, Target target, int64_t memory_limit, WaitHook hook) {
   TRY(runtime_start(plugin_path));
   graph_lock();
   if (!graph_is_started()) {
     graph.target = target;
-    graph.target.calls_host = strcmp(runtime_info()->platform, "tpu") != 0;
+    graph.target.calls_host = true;
+    if (strcmp(runtime_info()->platform, "tpu") == 0)
+      graph.target = graph_target_for(offline_target_for_kind(runtime_info()->device_kind));
     graph.memory_limit = runtime_info()->memory_limit;
     if (memory_limit) graph.memory_limit = MIN(graph.memory_limit, memory_limit);
     wait_hook = hook;

@@ -5,6 +5,7 @@
 
 #include "cache/executable.h"
 #include "graph/graph.h"
+#include "pjrt/target.h"
 
 typedef struct {
   Target target;
@@ -17,6 +18,8 @@ typedef struct {
   const Error *stuck;  // why the device is running a program that may never end, or NULL
 } GraphState;
 extern GraphState graph;
+// The runtime's settings, for a TPU. A chip that is NULL is taken to have no SparseCores.
+Target graph_target_for(const OfflineTarget *chip);
 
 // Takes the lock, unless the device cannot be used.
 MUST_USE Error *graph_enter(void);

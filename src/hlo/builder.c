@@ -23,6 +23,7 @@ void builder_destroy(Builder *b) {
   VECTOR_FREE(b->checks);
   VECTOR_FREE(b->collectives);
   VECTOR_FREE(b->included);
+  VECTOR_FREE(b->functions);
   map_destroy(&b->interned, NULL);
   arena_destroy(&b->arena);
   free(b);
@@ -33,6 +34,21 @@ const Target *builder_target(const Builder *b) { return &b->target; }
 bool builder_calls_host(Builder *b) {
   b->has_twin = true;
   return b->target.calls_host;
+}
+
+bool builder_has_ragged_dot(Builder *b) { return !builder_calls_host(b) && b->target.has_ragged_dot; }
+
+bool builder_has_sparse_cores(Builder *b) { return !builder_calls_host(b) && b->target.has_sparse_cores; }
+
+// The host ignores the request, and so can be given it.
+void builder_set_offloading(Builder *b, bool offloads) {
+  b->offloads = offloads && (builder_calls_host(b) || b->target.has_sparse_cores);
+}
+
+const char *builder_define(Builder *b, Region *body) {
+  if (body->captures.count) builder_fail(b, ERR_INTERNAL, "a function uses a value from outside it");
+  VECTOR_PUSH(b->functions, body);
+  return builder_format(b, "function%d", b->functions.count);
 }
 
 void builder_include(Builder *b, const char *functions) {
@@ -221,11 +237,26 @@ static Instr *new_instr(Builder *b, int result_count, const Type *types) {
   return instr;
 }
 
+// Constants and arithmetic on scalars, such as a reduction's region, have no core of their own.
+static bool can_offload(const Instruction *in) {
+  bool has_tensor = in->result_count && in->results[0].shape.rank;
+  for (int i = 0; i < in->operands.count; i++) has_tensor |= in->operands.items[i]->rank > 0;
+  return has_tensor && strcmp(in->name, "stablehlo.constant") != 0;
+}
+
 Vals builder_emit_instruction(Builder *b, const Instruction *instruction) {
   for (int i = 0; i < instruction->operands.count; i++)
     if (!instruction->operands.items[i] || !instruction->operands.items[i]->instr)
       builder_fail(b, ERR_INTERNAL, "operand %d of %s is not a tensor", i, instruction->name);
   if (b->error) return poisoned(b, instruction->result_count);
+
+  Instruction marked;
+  if (b->offloads && can_offload(instruction)) {
+    marked = *instruction;
+    marked.attributes = builder_format(b, "%s%smhlo.frontend_attributes = {_xla_compute_type = \"sparseoffload\"}",
+                                       marked.attributes ? marked.attributes : "", marked.attributes ? ", " : "");
+    instruction = &marked;
+  }
 
   // Masks and constants are asked for again and again; emitting each once keeps the text short.
   Fingerprint key = fingerprint_instruction(b, instruction);
@@ -253,6 +284,14 @@ Vals builder_emit_instruction(Builder *b, const Instruction *instruction) {
 Val builder_emit(Builder *b, const char *name, DType dtype, Shape shape, Vals operands, const char *attributes) {
   Instruction instruction = {name, attributes, operands, .result_count = 1, .results = &(Type){dtype, shape}};
   return builder_emit_instruction(b, &instruction).items[0];
+}
+
+Val builder_emit_tuple(Builder *b, Instruction instruction) {
+  Vals members = new_instr(b, instruction.result_count, instruction.results)->results;
+  instruction.result_count = 1;
+  Val tuple = builder_emit_instruction(b, &instruction).items[0];
+  if (!b->error) tuple->instr->members = members;
+  return tuple;
 }
 
 Vals region_begin(Builder *b, int count, const Type *arguments) {

@@ -35,16 +35,23 @@ typedef struct {
   bool emulates_precision;  // whether products must round their operands as a TPU would
   bool prints_sites;        // whether instructions carry their sites, which no lowering can tell
   bool calls_host;          // whether what only a TPU can run is replaced by its twin; see builder_calls_host
+  bool has_ragged_dot;      // see builder_has_ragged_dot
+  bool has_sparse_cores;    // see builder_has_sparse_cores
+  int sparse_cores;         // for how many embeddings are laid out; a target that has none imitates some
 } Target;
 
 Builder *builder_create(Target target);
 void builder_destroy(Builder *b);
 const Target *builder_target(const Builder *b);
-// Asking marks the program as one of which a TPU gets another form.
+// Asking any of these marks the program as one of which a TPU gets another form.
 bool builder_calls_host(Builder *b);
+bool builder_has_ragged_dot(Builder *b);
+bool builder_has_sparse_cores(Builder *b);
 
 // Sets the context of the op that is lowered next.
 void builder_enter_op(Builder *b, const char *name, Precision precision);
+// While this is set, XLA is asked to run the instructions on the SparseCores, if the target has any.
+void builder_set_offloading(Builder *b, bool offloads);
 // A site is a caller's number for a place in the user's code; 0 is none. An instruction that mm emits at site 7 is
 // named "site7/mm", which survives XLA's optimizations. Returns the earlier site.
 int builder_swap_site(Builder *b, int site);
@@ -111,10 +118,15 @@ Vals builder_emit_instruction(Builder *b, const Instruction *instruction);
 // The usual case: one result and no region.
 Val builder_emit(Builder *b, const char *name, DType dtype, Shape shape, Vals operands, const char *attributes);
 
+// One whose only result is an XLA tuple of the given results. Only another instruction or a function can take that.
+Val builder_emit_tuple(Builder *b, Instruction instruction);
+
 // Instructions emitted between these two belong to the region. Regions nest, and may use values from outside.
 Vals region_begin(Builder *b, int count, const Type *arguments);
 Region *region_end(Builder *b, Vals results);
 
+// Makes a function of a region that uses no value from outside. Returns its name.
+const char *builder_define(Builder *b, Region *body);
 // Adds the text of some functions to the module, once. It is borrowed.
 void builder_include(Builder *b, const char *functions);
 

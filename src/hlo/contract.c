@@ -10,10 +10,11 @@ static Precision precision_for(Builder *b, DType dtype) {
   return dtype == DTYPE_BF16 || dtype_in(dtype, FLOAT8S) ? PRECISION_DEFAULT : PRECISION_HIGHEST;
 }
 
+static const char *const precision_names[] = {"DEFAULT", "HIGH", "HIGHEST"};
+
 static const char *precision_text(Builder *b, Precision precision) {
-  static const char *const names[] = {"DEFAULT", "HIGH", "HIGHEST"};
-  return builder_format(b, "precision_config = [#stablehlo<precision %s>, #stablehlo<precision %s>]", names[precision],
-                        names[precision]);
+  const char *name = precision_names[precision];
+  return builder_format(b, "precision_config = [#stablehlo<precision %s>, #stablehlo<precision %s>]", name, name);
 }
 
 const char *precision_attribute(Builder *b, DType dtype) { return precision_text(b, precision_for(b, dtype)); }
@@ -111,6 +112,44 @@ static Val contract(Builder *b, Val x, Val y, const Pairs *batch, const Pairs *s
       builder_join(b, summed->count, summed->x), builder_join(b, summed->count, summed->y),
       precision_text(b, precisely ? PRECISION_HIGHEST : precision_for(b, dtype)));
   return builder_emit(b, "stablehlo.dot_general", dtype_compute(dtype), shape, VALS(x, y), attributes);
+}
+
+Val v_ragged_dot(Builder *b, Val x, Val y, Val sizes) {
+  DType dtype = val_dtype(x);
+  bool is_known = dtype == val_dtype(y) && (dtype == DTYPE_BF16 || dtype == DTYPE_F32);
+  if (!is_known || !builder_has_ragged_dot(b)) return NULL;
+  if (size_is(b, shape_numel(b, val_shape(x)), 0) || size_is(b, shape_numel(b, val_shape(y)), 0) ||
+      size_is(b, val_size(b, sizes, 0), 0))
+    return NULL;
+  bool sums_rows = val_rank(y) == 2;
+  sizes = v_unpad(b, sizes, DIM_BIT(0));
+  x = v_compact(b, v_round_for_products(b, x), 0);
+  y = v_round_for_products(b, y);
+  // XLA promises nothing about the rows past the last group, which include the padding.
+  Val is_grouped =
+      v_unsqueeze(b, v_lt(b, v_iota(b, DTYPE_I32, SHAPE(val_size(b, x, 0)), 0), v_sum(b, sizes, DIM_BIT(0))), 1);
+  Shape shape = SHAPE(val_size(b, x, 0), val_size(b, y, 2));
+  if (sums_rows) {
+    x = v_keep(b, is_grouped, x);
+    y = v_conform_dim(b, v_keep(b, is_grouped, y), 0, val_size(b, x, 0));
+    shape = SHAPE(val_size(b, sizes, 0), val_size(b, x, 1), val_size(b, y, 1));
+  } else {
+    Pairs summed = {0};
+    add_pair(&summed, 1, 1);
+    align_pairs(b, &summed, &x, &y);
+    x = v_mask(b, x, DIM_BIT(1), v_like(b, x, 0));
+    y = v_mask(b, v_unpad(b, y, DIM_BIT(0)), DIM_BIT(1), v_like(b, y, 0));
+  }
+  const char *precision = precision_names[precision_for(b, dtype)];
+  const char *attributes = builder_format(
+      b,
+      "ragged_dot_dimension_numbers = #chlo.ragged_dot<lhs_contracting_dimensions = [%d], rhs_contracting_dimensions = "
+      "[%d], lhs_ragged_dimensions = [0]%s>, precision_config = [#chlo<precision %s>, #chlo<precision %s>]",
+      !sums_rows, !sums_rows, sums_rows ? "" : ", rhs_group_dimensions = [0]", precision, precision);
+  Val product = builder_emit(b, "chlo.ragged_dot", DTYPE_F32, shape, VALS(x, y, sizes), attributes);
+  if (!sums_rows) return v_keep(b, is_grouped, product);
+  // Nor about the matrix of a group that has no rows.
+  return v_keep(b, v_along(b, v_gt(b, sizes, v_like(b, sizes, 0)), 0, 3), product);
 }
 
 static int find_letter(const char *term, int length, char letter) {

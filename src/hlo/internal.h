@@ -72,6 +72,7 @@ struct Instr {
   const char *op_name;
   int site;
   bool donated;
+  Vals members;  // if its result is an XLA tuple, values of the types within that
 };
 
 struct Builder {
@@ -79,7 +80,7 @@ struct Builder {
   Error *error;
   Target target;
   Precision precision;
-  bool used_precision;
+  bool used_precision, offloads;
   const char *op_name;
   int site;
 
@@ -101,6 +102,7 @@ struct Builder {
   Val last_call;     // into the host, for its side effect
   Val last_product;  // in the function's body
   VECTOR(const char *) included;
+  VECTOR(Region *) functions;
   bool has_twin;
   int device_count;
   int64_t wasted_bytes;

@@ -11,6 +11,15 @@ typedef struct {
 } Printer;
 
 static void print_type(Printer *p, Val x) {
+  Vals members = x->instr->members;
+  for (int i = 0; i < members.count; i++) {
+    text_append(p->out, i ? ", " : "tuple<");
+    print_type(p, members.items[i]);
+  }
+  if (members.count) {
+    text_append(p->out, ">");
+    return;
+  }
   text_append(p->out, "tensor<");
   for (int d = 0; d < x->rank; d++) {
     text_append_int(p->out, size_extent(p->b, x->dims[d]));
@@ -114,6 +123,16 @@ static void print_block(Printer *p, Vals results, const char *terminator) {
   text_append(p->out, " -> ()\n");
 }
 
+static void print_function(Printer *p, int number, const Region *body) {
+  text_format(p->out, "func.func private @function%d", number);
+  print_list(p, body->arguments, print_declaration);
+  text_append(p->out, " -> ");
+  print_list(p, body->results, print_type);
+  text_append(p->out, " {\n");
+  print_block(p, body->results, "func.return");
+  text_append(p->out, "}\n");
+}
+
 static void print_module_name(const char *name, Text *out) {
   if (!name) {
     text_append(out, "systolic");
@@ -143,6 +162,7 @@ void builder_print(Builder *b, const char *name, Vals results, Text *out) {
   if (b->last_call) print_needed(&p, VALS(b->last_call));
   print_block(&p, results, "func.return");
   text_append(out, "}\n");
+  for (int i = 0; i < b->functions.count; i++) print_function(&p, i + 1, b->functions.items[i]);
   for (int i = 0; i < b->included.count; i++) text_append(out, b->included.items[i]);
   text_append(out, "}\n");
 }

@@ -235,6 +235,10 @@ Val v_einsum(Builder *b, const char *equation, Val x, Val y);
 Val v_matmul(Builder *b, Val x, Val y);
 // The same at the highest precision, whatever the user's setting.
 Val v_matmul_precisely(Builder *b, Val x, Val y);
+// XLA's product of consecutive groups of the rows of x, [m, k], whose I32 sizes sum to at most m. If y is [groups, k,
+// n] the result is [m, n], with zeros past the last group. If y is [m, n] the rows are summed, into [groups, k, n].
+// Returns NULL if the target has no such instruction for these operands.
+Val v_ragged_dot(Builder *b, Val x, Val y, Val sizes);
 // The precision_config attribute, for other instructions that take one.
 const char *precision_attribute(Builder *b, DType dtype);
 // Such an instruction's operands pass through this, which rounds f32 as a TPU would if the target emulates precision.

@@ -38,4 +38,5 @@ typedef struct {
   DType default_dtype;
   bool is_measuring;        // runs the row's measure rather than its lowering
   const int64_t *measured;  // what that gave, or NULL
+  bool offloads;            // see builder_set_offloading
 } Call;

@@ -66,5 +66,6 @@ void plan_describe(const Plan *plan, const Number *numbers, Text *text) {
   describe_arguments(text, plan, numbers, plan->argument_count, plan->arguments);
   if (plan->measured) text_format(text, "; count %lld", (long long)plan->measured->ints[0]);
   if (plan->uses_precision) text_format(text, "; precision %s", precisions[plan->precision]);
+  if (plan->offloads) text_append(text, "; on the SparseCores");
   text_append(text, ")");
 }

@@ -41,7 +41,8 @@ static void hash_args(const Call *call, const Backing *backings, int count, cons
 static Fingerprint key_of(const Call *call, const Backing *backings) {
   Fingerprint key = {0};
   hash_word(&key, (uintptr_t)call->op);
-  hash_int(&key, call->precision | call->default_dtype << 4 | call->is_measuring << 12 | call->arg_count << 16);
+  hash_int(&key, call->precision | call->default_dtype << 4 | call->is_measuring << 12 | call->offloads << 13 |
+                     call->arg_count << 16);
   hash_args(call, backings, call->arg_count, call->args, &key);
   if (call->measured) hash_int(&key, *call->measured);
   return key;

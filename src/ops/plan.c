@@ -59,7 +59,9 @@ static Vals run_lowering(Builder *b, Args *args) {
   if (first && !op_is_pointwise(op) && !check_dtype(b, first->view.dtype, op->dtypes)) return NO_VALS;
 
   Lowering lower = op->lower ? op->lower : lower_formula;
+  builder_set_offloading(b, plan->offloads);
   Vals returned = val_items(b, plan->is_measuring ? op->measure(b, args) : lower(b, args));
+  builder_set_offloading(b, false);
   Val *all = SCRATCH(b, Val, returned.count + args->effects.count);
   for (int i = 0; i < returned.count; i++) all[i] = returned.items[i];
   for (int i = 0; i < args->effects.count; i++) all[returned.count + i] = args->effects.items[i].value;
@@ -158,6 +160,7 @@ static void describe_key(Plan *plan) {
   hash_string(&survey.structure, plan->op->name);
   int64_t precision = plan->uses_precision ? (int64_t)plan->precision : -1;
   hash_ints(&survey.structure, (int64_t[]){plan->is_measuring, precision, plan->default_dtype, plan->number_count}, 4);
+  hash_int(&survey.structure, plan->offloads);
   survey_arguments(&survey, plan->argument_count, plan->arguments);
   survey_arguments(&survey, plan->measured != NULL, plan->measured);
   hash_tests(plan, &survey.structure);
@@ -185,7 +188,8 @@ Error *plan_create(const Call *call, const Backing *backings, Target target, Pla
                  .argument_count = call->arg_count,
                  .precision = call->precision,
                  .default_dtype = call->default_dtype,
-                 .is_measuring = call->is_measuring};
+                 .is_measuring = call->is_measuring,
+                 .offloads = call->offloads};
   size_t name_length = strcspn(call->op->name, ".");
   plan->name = memcpy(arena_alloc(&plan->arena, name_length + 1), call->op->name, name_length);
   plan->arguments = copy_arguments(plan, call, backings, call->arg_count, call->args);

@@ -56,7 +56,7 @@ typedef struct Plan {
   int argument_count;
   Precision precision;
   DType default_dtype;
-  bool is_measuring, uses_precision;
+  bool is_measuring, uses_precision, offloads;
   VECTOR(NumberTest) tests;
   struct Plan *next;  // in the memo, under the same key
 } Plan;

@@ -1,6 +1,6 @@
 // scaled_matmul.c: products of float8 matrices with scales, and products in groups, as in a mixture of experts.
 #include "base/memory.h"
-#include "ops/args.h"
+#include "ops/indexing.h"
 
 // Conversions to float8 saturate here, as they do in a matrix unit.
 static Val round_result(Builder *b, Val x, DType dtype) {
@@ -125,8 +125,14 @@ static Val multiply_groups(Builder *b, Val x, Val y, Val ends) {
   Val limit = v_size(b, rows, DTYPE_I32);
   v_check(b, v_le(b, ends, limit), ERR_RUNTIME, "an offset lies past the end of the grouped dimension");
 
+  // An offset that is below an earlier one ends an empty group.
+  Val zero = v_like(b, ends, 0);
+  ends = v_scan(b, v_clamp(b, ends, zero, limit), 0, COMBINE_MAX);
+  Val product = v_ragged_dot(b, x, y, v_sub(b, ends, delayed(b, ends, 0, 1, zero)));
+  if (product) return product;
+
   bool sums_rows = val_rank(y) == 2;
-  Groups groups = {.ends = v_min(b, ends, limit), .tile = size_const(b, tile)};
+  Groups groups = {.ends = ends, .tile = size_const(b, tile)};
   groups.x = with_spare_tile(b, x, groups.tile);
   groups.y = sums_rows ? with_spare_tile(b, y, groups.tile) : v_unpad(b, y, DIM_BIT(0));
   Shape shape = sums_rows ? SHAPE(count, val_size(b, x, 1), val_size(b, y, 1))

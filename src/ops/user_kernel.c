@@ -35,10 +35,15 @@ void user_kernel_define(const UserKernel *kernel) {
   pthread_mutex_unlock(&mutex);
 }
 
-static Val lower_call_kernel(Builder *b, Args *args) {
+const UserKernel *user_kernel_find(const char *name) {
   pthread_mutex_lock(&mutex);
-  const UserKernel *kernel = map_get(&kernels, key_for(arg_string(args, 1)));
+  const UserKernel *kernel = map_get(&kernels, key_for(name));
   pthread_mutex_unlock(&mutex);
+  return kernel;
+}
+
+static Val lower_call_kernel(Builder *b, Args *args) {
+  const UserKernel *kernel = user_kernel_find(arg_string(args, 1));
   REQUIRE(b, kernel, "no kernel has that name; use torch.tpu.pallas.jax_op");
   KernelForm form = builder_calls_host(b) ? kernel->for_host : kernel->for_tpu;
   // A call is planned for the runtime, even if it will only be compiled for a TPU.

@@ -25,3 +25,5 @@ typedef struct {
 
 // Copies it, for the life of the process. A name that is known already is left as it is. Thread-safe.
 void user_kernel_define(const UserKernel *kernel);
+// NULL if none has the name.
+const UserKernel *user_kernel_find(const char *name);

@@ -54,6 +54,11 @@ int offline_target_device_count(const OfflineTarget *target) {
   return strncmp(target->name, "v5p", 3) == 0 ? number / 2 : number;
 }
 
+int offline_target_sparse_cores(const OfflineTarget *target) {
+  if (strncmp(target->name, "v5e", 3) == 0) return 0;
+  return strncmp(target->name, "v5p", 3) == 0 ? 4 : 2;
+}
+
 Error *offline_target_holding(const OfflineTarget *target, int device_count, const OfflineTarget **out) {
   for (*out = target; *out < targets + COUNT_OF(targets); ++*out)
     if (offline_target_one_chip(*out) == offline_target_one_chip(target) &&

@@ -16,6 +16,9 @@ MUST_USE Error *offline_target_find(const char *name, const OfflineTarget **out)
 // The one chip of the same generation, which is all that a process sees unless it joins others.
 const OfflineTarget *offline_target_one_chip(const OfflineTarget *target);
 int offline_target_device_count(const OfflineTarget *target);
+enum { MOST_SPARSE_CORES = 4 };
+// Of one device.
+int offline_target_sparse_cores(const OfflineTarget *target);
 // The target itself if it has that many devices, or else the smallest of its generation that has.
 MUST_USE Error *offline_target_holding(const OfflineTarget *target, int device_count, const OfflineTarget **out);
 // 0, 1, 2 and so on, for the devices of any target.

@@ -19,7 +19,6 @@ void check_index(c10::DeviceIndex index) {
 
 // All streams feed one queue, which runs in order. So every wait between streams holds already.
 struct Guard final : c10::impl::DeviceGuardImplInterface {
-  static inline thread_local c10::StreamId current_stream = 0;
   static c10::Stream stream(c10::StreamId id) { return c10::Stream(c10::Stream::UNSAFE, kDevice, id); }
   // Where every rank must cut alike, an event that keeps no time cuts nothing, and stands for all work so far.
   static inline char unplaced;

@@ -137,9 +137,9 @@ std::string current_source() {
   return python_function("systolic._profiling", "source")().cast<std::string>();
 }
 
-void report_compiled_graph(const std::string &stablehlo) {
+void report_compiled_graph(const Recorded &recorded) {
   py::gil_scoped_acquire gil;
-  python_function("systolic._offline.tracing", "on_compiled_graph")(stablehlo);
+  python_function("systolic._offline.tracing", "on_compiled_graph")(&recorded);
 }
 
 void deliver_events(Event *first) {
@@ -181,8 +181,12 @@ PYBIND11_MODULE(_C, m) {
 
   m.def("register_table", register_table);
   m.def("row_call_counts", row_call_counts);
-  m.def("start", [](const std::string &plugin, bool checks_indices, bool emulates_precision, int64_t memory_limit) {
-    check(graph_start(plugin.c_str(), {checks_indices, emulates_precision}, memory_limit, on_wait));
+  m.def("start", [](const std::string &plugin, bool checks_indices, bool emulates_precision, int64_t memory_limit,
+                    int sparse_cores) {
+    check(graph_start(
+        plugin.c_str(),
+        {.checks_indices = checks_indices, .emulates_precision = emulates_precision, .sparse_cores = sparse_cores},
+        memory_limit, on_wait));
   });
   m.def("shut_down", [](bool waits) { has_shut_down = true, (waits ? graph_shutdown : graph_abandon)(); }, Waits());
   m.def("is_started", graph_is_started);
@@ -203,6 +207,8 @@ PYBIND11_MODULE(_C, m) {
   m.def("end_optimizer_step", [] { flush(CUT_OPTIMIZER); }, Waits());
   m.def("end_gathering", [] { end_op(current_scope()); }, Waits());
   m.def("define_kernel", define_kernel);
+  m.def("sparse_cores", graph_sparse_cores);
+  m.attr("SPARSE_STREAM") = kSparseStream;
   m.def("cut_for_spmd", [] { flush(CUT_SPMD); }, Waits());
 
   m.attr("MODE_STRICT") = static_cast<int>(MODE_STRICT);

@@ -145,7 +145,7 @@ py::list Recorded::call(const Tensors &arguments) const {
   {
     py::gil_scoped_release released;
     Scope scope = current_scope();
-    if (scope.site && mirrors_) report_compiled_graph(stablehlo(PRINT_LAUNCHED));
+    if (scope.site && mirrors_) report_compiled_graph(*this);
     c10::SmallVector<::Storage *, 8> storages(result_count_, nullptr);
     Error *error = recording_call(
         &scope, recording(), parameters_for(arguments).data(), [] { return next_random_key(default_generator()); },
@@ -186,9 +186,9 @@ void Recorded::expect_varying(const Tensors &arguments, size_t argument, int64_t
   }
 }
 
-std::string Recorded::stablehlo(int form) const {
+std::string Recorded::stablehlo(int form, const std::optional<std::string> &target) const {
   Text text = {};
-  check(recording_print(recording(), static_cast<PrintForm>(form), &text));
+  check(recording_print(recording(), static_cast<PrintForm>(form), target ? target->c_str() : nullptr, &text));
   return std::unique_ptr<char, void (*)(void *)>(text_take(&text), std::free).get();
 }
 
@@ -206,11 +206,12 @@ void bind_recordings(py::module_ &m) {
              return wrap_all(error, results);
            })
       .def("device_count", [](const Recorded &recorded) { return recording_device_count(recorded.recording()); })
-      .def("stablehlo", &Recorded::stablehlo);
+      .def("stablehlo", &Recorded::stablehlo, py::arg("form"), py::arg("target") = py::none());
   m.attr("PRINT_PLAIN") = static_cast<int>(PRINT_PLAIN);
   m.attr("PRINT_PORTABLE") = static_cast<int>(PRINT_PORTABLE);
   m.attr("PRINT_FOR_TPU") = static_cast<int>(PRINT_FOR_TPU);
   m.attr("PRINT_LOCATED") = static_cast<int>(PRINT_LOCATED);
+  m.attr("PRINT_LAUNCHED") = static_cast<int>(PRINT_LAUNCHED);
   m.def("control", control);
   m.attr("COND") = static_cast<int>(COMPOSITE_COND);
   m.attr("WHILE") = static_cast<int>(COMPOSITE_WHILE);

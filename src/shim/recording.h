@@ -21,7 +21,7 @@ class Recorded {
   pybind11::list call(const Tensors &arguments) const;
   void prepare(const Tensors &arguments, bool waits) const;
   void expect_varying(const Tensors &arguments, size_t argument, int64_t dim) const;
-  std::string stablehlo(int form) const;
+  std::string stablehlo(int form, const std::optional<std::string> &target) const;
   Recording *recording() const { return recording_.get(); }
 
  private:

@@ -71,7 +71,8 @@ static Scope scope_for(const Overrides &overrides) {
           overrides.recorder,
           overrides.gathers,
           at::globalContext().deterministicAlgorithms(),
-          overrides.is_spmd};
+          overrides.is_spmd,
+          (current_stream & kSparseStream) != 0};
 }
 
 Scope peek_scope() { return scope_for(current_overrides()); }

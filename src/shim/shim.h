@@ -24,7 +24,7 @@ inline const c10::Device kDevice(c10::DeviceType::PrivateUse1, 0);
 void start_runtime();
 int current_site();
 std::string current_source();
-void report_compiled_graph(const std::string &stablehlo);
+void report_compiled_graph(const class Recorded &recorded);
 void deliver_events(Event *first);
 [[noreturn]] void rethrow_interruption();
 // Throws if a signal's handler raises.
@@ -78,6 +78,9 @@ at::Tensor wrap(::Storage *storage, const View &view);
 
 // A second index that means this process's device: its local rank.
 extern std::atomic<int> device_alias;
+inline thread_local c10::StreamId current_stream = 0;
+// The bit of its id that pins a stream to the SparseCores.
+constexpr c10::StreamId kSparseStream = 1LL << 48;
 const at::Generator &default_generator();
 uint64_t next_random_key(const at::Generator &generator);
 

@@ -151,7 +151,7 @@ static void recordings_run_and_deep_ones_need_no_stack(void) {
 
   recording = record_additions(50000);
   Text text = {0};
-  CHECK_OK(recording_print(recording, PRINT_PLAIN, &text));
+  CHECK_OK(recording_print(recording, PRINT_PLAIN, NULL, &text));
   CHECK(text.length > 50000 * strlen("stablehlo.add"));
   text_destroy(&text);
   recording_destroy(recording);

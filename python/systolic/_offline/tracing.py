@@ -19,6 +19,7 @@ from systolic._offline import sites
 from systolic._offline.reach import Reach, reach
 
 _compiled_graphs: dict[str, None] = {}
+_target: str | None = None
 
 
 @dataclasses.dataclass
@@ -27,17 +28,21 @@ class Trace:
 
     recorded: _C.Recorded
     compiled_graphs: list[str]
-    """The program of each graph of `torch.compile` that it ran."""
+    """The program of each graph of `torch.compile` that it ran, for the target that was given."""
 
 
-def on_compiled_graph(stablehlo: str) -> None:
-    """The shim calls this."""
-    if stablehlo:
+def on_compiled_graph(recorded: _C.Recorded) -> None:
+    """The shim calls this, and lends the recording for the call."""
+    if stablehlo := recorded.stablehlo(_C.PRINT_LAUNCHED, _target):
         _compiled_graphs[stablehlo] = None
 
 
-def trace(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Trace:
+def trace(
+    function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], target: str | None = None
+) -> Trace:
     """A step that gives an optimizer its state is recorded a second time, since that is the step that repeats."""
+    global _target
+    _target = target
     optimizers = reach(function, args, kwargs).optimizers
     with contextlib.ExitStack() as stack:
         if torch.distributed.is_available() and torch.distributed.is_initialized():

@@ -19,7 +19,7 @@ _SIZE = r"([\d.]+)([KMGTP]?)"
 
 def judge(trace: Trace, target: str) -> Report:
     """Raises RuntimeError if libtpu refuses the program for any reason but its size."""
-    job = _C.OfflineJob(trace.recorded.stablehlo(_C.PRINT_LOCATED), target, trace.recorded.device_count())
+    job = _C.OfflineJob(trace.recorded.stablehlo(_C.PRINT_LOCATED, target), target, trace.recorded.device_count())
     chip = next(chip for chip in _chips.CHIPS if chip.target == job.chip)
     reply = _interruptibly(job.analyze)
     if "failure" in reply:
@@ -27,7 +27,7 @@ def judge(trace: Trace, target: str) -> Report:
     lines = reply.get("figures", b"").decode().splitlines()
     figures = {name: float(number) for name, _, number in (line.partition("\t") for line in lines)}
     limit = int(figures.get("device_memory_bytes_limit", chip.hbm_bytes // chip.devices_per_chip))
-    stablehlo = trace.recorded.stablehlo(_C.PRINT_FOR_TPU)
+    stablehlo = trace.recorded.stablehlo(_C.PRINT_FOR_TPU, target)
     if "refusal" in reply:
         return _too_big(reply["refusal"].decode(errors="replace"), target, stablehlo, limit)
 

@@ -6,6 +6,7 @@ from typing import Self, cast
 
 import torch
 
+from systolic import _C
 from systolic.tpu._device import DeviceLike, check_device
 
 _CORES = {
@@ -15,11 +16,11 @@ _CORES = {
 }
 _DEVICE_TYPE = int(torch._C._autograd.DeviceType.PrivateUse1.value)
 
-_pinned_cores: dict[int, str] = {}
+_dense_streams: set[int] = set()
 
 
 class Stream(torch.Stream):
-    """A stream. `pinned` names the kind of core that it is meant for, such as "tensorcore" or "sparsecore"."""
+    """A stream. `pinned` names the kind of core that it is meant for. "sparsecore" has XLA offload its ops."""
 
     def __new__(cls, device: DeviceLike = None, priority: int = 0, *, pinned: str | None = None) -> Self:
         """Makes a new stream."""
@@ -27,19 +28,23 @@ class Stream(torch.Stream):
         if pinned is not None and str(pinned).lower() not in _CORES:
             raise ValueError(f"pinned must be None or one of {', '.join(_CORES)}, but got {pinned!r}")
         stream = super().__new__(cls, torch.device("tpu", 0), priority=priority)
-        if core := _CORES[str(pinned).lower()]:
-            _pinned_cores[stream.stream_id] = core
+        core = _CORES[str(pinned).lower()]
+        if core == "sparse":
+            pinned_id = stream.stream_id | _C.SPARSE_STREAM
+            return super().__new__(cls, stream_id=pinned_id, device_index=0, device_type=_DEVICE_TYPE)
+        if core == "dense":
+            _dense_streams.add(stream.stream_id)
         return stream
 
     @property
     def is_dense(self) -> bool:
         """Whether the stream is pinned to the TensorCore."""
-        return _pinned_cores.get(self.stream_id) == "dense"
+        return self.stream_id in _dense_streams
 
     @property
     def is_sparse(self) -> bool:
         """Whether the stream is pinned to the SparseCores."""
-        return _pinned_cores.get(self.stream_id) == "sparse"
+        return bool(self.stream_id & _C.SPARSE_STREAM)
 
     def record_event(self, event: torch.Event | None = None) -> torch.Event:
         """Records the event, or a new one, and returns it."""

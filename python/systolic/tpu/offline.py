@@ -121,12 +121,12 @@ def compile(  # noqa: A001
         raise TypeError(f"args must be a tuple, but got {type(args).__name__}; pass keywords as kwargs=")
     args, kwargs = (args,) if isinstance(args, torch.Tensor) else tuple(args), dict(kwargs or {})
     target = checked_target(target)
-    trace = tracing.trace(fn, args, kwargs)
+    trace = tracing.trace(fn, args, kwargs, target)
     if cache and trace.recorded.device_count():
         raise ValueError("only programs for one device can be cached ahead, but fn has collectives; leave out cache")
     report = verdict.judge(trace, target)
     if cache and report.fits:
-        for program in trace.compiled_graphs or tracing.trace(torch.compile(fn), args, kwargs).compiled_graphs:
+        for program in trace.compiled_graphs or tracing.trace(torch.compile(fn), args, kwargs, target).compiled_graphs:
             verdict.store(program, target)
     return report
 
