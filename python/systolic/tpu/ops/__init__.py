@@ -12,8 +12,25 @@ from systolic.tpu.ops._pooling import (
     max_pool3d_backward,
 )
 from systolic.tpu.ops._ragged import align_jagged_to_multiple, ragged_dot, ragged_dot_weight_grad, strip_jagged_padding
+from systolic.tpu.ops._sparse_embedding import (
+    sparse_dense_matmul,
+    sparse_dense_matmul_activation_unstack,
+    sparse_dense_matmul_grad_with_adagrad,
+    sparse_dense_matmul_grad_with_adam,
+    sparse_dense_matmul_grad_with_sgd,
+    sparse_dense_matmul_gradient_stack,
+)
+from systolic.tpu.ops._sparse_packing import (
+    PackedBags,
+    pack_embedding_bags,
+    shard_embedding_table,
+    sparse_core_count,
+    unshard_embedding_table,
+)
+from systolic.tpu.ops._sparse_rows import sparse_gather, sparse_gather_backward, sparse_iota, sparse_map_row
 
 __all__ = [
+    "PackedBags",
     "align_jagged_to_multiple",
     "all_gather_dim",
     "max_pool1d",
@@ -23,12 +40,26 @@ __all__ = [
     "max_pool3d",
     "max_pool3d_backward",
     "optimization_barrier",
+    "pack_embedding_bags",
     "ragged_all_to_all",
     "ragged_dot",
     "ragged_dot_weight_grad",
     "recv",
     "reduce_scatter_dim",
     "send",
+    "shard_embedding_table",
+    "sparse_core_count",
+    "sparse_dense_matmul",
+    "sparse_dense_matmul_activation_unstack",
+    "sparse_dense_matmul_grad_with_adagrad",
+    "sparse_dense_matmul_grad_with_adam",
+    "sparse_dense_matmul_grad_with_sgd",
+    "sparse_dense_matmul_gradient_stack",
+    "sparse_gather",
+    "sparse_gather_backward",
+    "sparse_iota",
+    "sparse_map_row",
     "splash_sdpa",
     "strip_jagged_padding",
+    "unshard_embedding_table",
 ]

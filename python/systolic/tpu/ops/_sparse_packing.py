@@ -1,0 +1,171 @@
+"""From ordinary ids and tables to the layout of the SparseCores, which docs/sparse-core.md describes."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from systolic import _C, _runtime
+
+PAD_ID = 2**31 - 1
+_ALIGNMENT = 8
+
+
+class PackedBags(NamedTuple):
+    """The arguments that `sparse_dense_matmul` and its updates share."""
+
+    csr: tuple[Tensor, ...]
+    """`row_pointers`, `embedding_ids`, `sample_ids` and `gains`."""
+    limits: tuple[int, int, int]
+    """`device_batch_size`, `max_ids_per_partition` and `max_unique_ids_per_partition`."""
+
+    def to(self, device: torch.device | str) -> "PackedBags":
+        """The same, on that device."""
+        return PackedBags(tuple(each.to(device) for each in self.csr), self.limits)
+
+
+def sparse_core_count() -> int:
+    """For how many SparseCores this device lays embeddings out. One that has none imitates some."""
+    _runtime.start()
+    return _C.sparse_cores()
+
+
+# What torch.compiler.assume_constant_result does, without its import of Dynamo.
+sparse_core_count._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def shard_embedding_table(table: Tensor, *, sparse_cores: int | None = None) -> Tensor:
+    """Puts row i in shard i % cores, and the shards one after another, each padded with zeros to a multiple of 8 rows.
+
+    It serves an optimizer's state too.
+    """
+    cores = _cores(sparse_cores)
+    if not table.dim():
+        raise ValueError("the table must have rows, but is a scalar")
+    padded = F.pad(table, [0, 0] * (table.dim() - 1) + [0, -len(table) % (cores * _ALIGNMENT)])
+    return _transpose_rows(padded, len(padded) // cores, cores)
+
+
+def unshard_embedding_table(table: Tensor, num_embeddings: int, *, sparse_cores: int | None = None) -> Tensor:
+    """Undoes `shard_embedding_table`."""
+    cores = _cores(sparse_cores)
+    if not table.dim() or len(table) % cores or not 0 <= num_embeddings <= len(table):
+        raise ValueError(f"a table of shape {list(table.shape)} is not {num_embeddings} rows in {cores} shards")
+    return _transpose_rows(table, cores, len(table) // cores)[:num_embeddings]
+
+
+def pack_embedding_bags(
+    input: Tensor,  # noqa: A002
+    num_embeddings: int,
+    offsets: Tensor | None = None,
+    *,
+    mode: str = "mean",
+    per_sample_weights: Tensor | None = None,
+    include_last_offset: bool = False,
+    padding_idx: int | None = None,
+    max_ids_per_partition: int | None = None,
+    max_unique_ids_per_partition: int | None = None,
+    sparse_cores: int | None = None,
+) -> PackedBags:
+    """Packs the arguments of `F.embedding_bag`, with the table's length in place of the table.
+
+    It works on the CPU, and gives tensors on the device of `input`. A limit that is left out is the power of two that
+    this batch needs; each new one is a new program. A limit that is too low raises ValueError: no id is dropped.
+    """
+    cores = _cores(sparse_cores)
+    ids, samples, batch = _entries(input, offsets, include_last_offset)
+    if not batch or batch % cores:
+        raise ValueError(f"the {batch} bags must be a positive multiple of the {cores} SparseCores; add empty bags")
+    if not 0 < num_embeddings < PAD_ID:
+        raise ValueError(f"num_embeddings must be positive and below 2^31 - 1, but is {num_embeddings}")
+    if len(ids) and (ids.min() < 0 or ids.max() >= num_embeddings):
+        raise IndexError(f"the ids run from {ids.min()} to {ids.max()}, but the table has {num_embeddings} rows")
+    gains = _weights(per_sample_weights, input, mode)
+    if padding_idx is not None:
+        if not -num_embeddings <= padding_idx < num_embeddings:
+            raise ValueError(f"padding_idx must be one of the table's {num_embeddings} rows, but is {padding_idx}")
+        kept = ids != padding_idx % num_embeddings
+        ids, samples, gains = ids[kept], samples[kept], gains[kept]
+    if mode == "mean":
+        gains = gains / samples.bincount()[samples]
+
+    # One key orders the entries by partition, id and sample. An id that a bag repeats becomes one entry.
+    own_samples, shard_rows = batch // cores, -(-num_embeddings // cores)
+    partitions = samples // own_samples * cores + ids % cores
+    keys = (partitions * shard_rows + ids // cores) * own_samples + samples % own_samples
+    keys, merged = keys.unique(return_inverse=True)
+    gains = gains.new_zeros(len(keys)).index_add_(0, merged, gains)
+    rows = keys // own_samples
+    partitions = rows // shard_rows
+    counts = partitions.bincount(minlength=cores**2)
+    distinct = (rows.unique_consecutive() // shard_rows).bincount(minlength=cores**2)
+    most_ids = _limit(max_ids_per_partition, counts, "max_ids_per_partition")
+    most_unique_ids = _limit(max_unique_ids_per_partition, distinct, "max_unique_ids_per_partition")
+
+    own_entries = cores * (most_ids + -most_ids % _ALIGNMENT)
+    pointers, starts = _pointers(counts.view(cores, cores))
+    shifts = (starts + own_entries * torch.arange(cores, device="cpu")[:, None]).flatten() - (counts.cumsum(0) - counts)
+    places = torch.arange(len(keys), device="cpu") + shifts[partitions]
+
+    def spread(values: Tensor, padding: float) -> Tensor:
+        return values.new_full((cores * own_entries,), padding).index_put_((places,), values)
+
+    local = [spread(each.int(), PAD_ID) for each in (rows % shard_rows, keys % own_samples)]
+    csr = (pointers, *local, spread(gains.float(), torch.nan))
+    return PackedBags(csr, (batch, most_ids, most_unique_ids)).to(input.device)
+
+
+def _cores(given: int | None) -> int:
+    if given is not None and given not in (1, 2, 4):
+        raise ValueError(f"sparse_cores must be 1, 2 or 4, but is {given!r}")
+    return given or sparse_core_count()
+
+
+def _transpose_rows(table: Tensor, outer: int, inner: int) -> Tensor:
+    return table.reshape(outer, inner, *table.shape[1:]).transpose(0, 1).flatten(0, 1)
+
+
+def _entries(ids: Tensor, offsets: Tensor | None, include_last_offset: bool) -> tuple[Tensor, Tensor, int]:
+    """The ids, the bag of each, and the count of bags."""
+    if any(each is not None and each.dtype not in (torch.int32, torch.int64) for each in (ids, offsets)):
+        raise TypeError("input and offsets must be int32 or int64")
+    if ids.dim() == 2 and offsets is None:
+        lengths = torch.full((len(ids),), ids.shape[1], device="cpu")
+    elif ids.dim() == 1 and offsets is not None and offsets.dim() == 1:
+        bounds = F.pad(offsets.cpu().long(), (0, int(not include_last_offset)), value=len(ids))
+        lengths = bounds.diff()
+        if not len(lengths) or bounds[0] != 0 or bounds[-1] != len(ids) or (lengths < 0).any():
+            raise ValueError(f"offsets must start at 0, never fall, and divide up all the {len(ids)} ids")
+    else:
+        raise ValueError("input must be a matrix with no offsets, or a vector with a vector of offsets")
+    return ids.cpu().long().flatten(), torch.repeat_interleave(lengths), len(lengths)
+
+
+def _weights(given: Tensor | None, ids: Tensor, mode: str) -> Tensor:
+    if mode not in ("sum", "mean"):
+        raise ValueError(f'mode must be "sum" or "mean", but is {mode!r}')
+    if given is None:
+        return torch.ones(ids.numel(), dtype=torch.float64, device="cpu")
+    if mode != "sum" or given.shape != ids.shape:
+        raise ValueError(f'per_sample_weights need mode="sum" and the shape of input, {list(ids.shape)}')
+    if given.requires_grad and torch.is_grad_enabled():
+        raise NotImplementedError("per_sample_weights get no gradient here; detach them, or use F.embedding_bag")
+    return given.cpu().double().flatten()
+
+
+def _limit(given: int | None, counts: Tensor, name: str) -> int:
+    needed = max(int(counts.max()), 1)
+    if given is None:
+        return max(1 << (needed - 1).bit_length(), _ALIGNMENT)
+    if given < needed:
+        raise ValueError(f"{name} is {given}, but this batch needs {needed}; raise it, or use a smaller batch")
+    return given
+
+
+def _pointers(counts: Tensor) -> tuple[Tensor, Tensor]:
+    """From the size of each [core, shard]: the row pointers, and where each starts among its core's entries."""
+    counts = F.pad(counts, (0, _ALIGNMENT - len(counts)))
+    room = counts + -counts % _ALIGNMENT
+    starts = room.cumsum(1) - room
+    return (starts + counts).flatten().int(), starts[:, : len(counts)]
