@@ -22,7 +22,7 @@ C_FILES := $(shell find src tests -name '*.c')
 CXX_FILES := $(shell find src -name '*.cpp')
 HEADERS := $(shell find src tests -name '*.h')
 
-.PHONY: demo test bench $(SWEEPS) build libtpu libtpu-if-offered format lint types test-c test-python test-install clean
+.PHONY: demo test bench peers wheel $(SWEEPS) build libtpu libtpu-if-offered format lint types test-c test-python test-install clean
 .NOTPARALLEL:
 
 demo: $(INSTALLED)-demo build
@@ -32,6 +32,16 @@ test: lint types test-c test-python
 
 bench: $(INSTALLED)-bench build
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# The other TPU backends, for `make bench`. Each pins its own torch. TorchTPU's dependencies would bring libtpu.
+peers:
+	$(PYTHON) -m venv build/peers/torch_tpu && $(PYTHON) -m venv build/peers/torch_xla
+	cd build/peers/torch_tpu && bin/pip install --quiet torch==2.13.0 transformers==5.27.1 xla-cpu-pjrt==0.0.1 \
+	  absl-py frozendict immutabledict portpicker pyzmq && bin/pip install --quiet --no-deps torch-tpu==0.2.0 && touch installed
+	cd build/peers/torch_xla && bin/pip install --quiet torch==2.9.0 torch-xla==2.9.0 transformers==5.27.1 && touch installed
+
+wheel: $(INSTALLED)-build
+	$(BIN)/python -m pip wheel --quiet --no-build-isolation --no-deps --wheel-dir dist .
 
 conformance: $(INSTALLED)-dev build
 	$(BIN)/python -m tests.opinfo --dtypes f32,bf16,i64,bool,c64,errors --max-samples 0 \

@@ -12,8 +12,12 @@ from pathlib import Path
 # Each is a module of this package with a function `run(rounds)`, and this many rounds by default.
 ROUNDS = {
     "small_op": 31,
-    "train_step": 11,
-    "generate": 3,
+    "steps": 11,
+    "tpu_estimates": 1,
+    "generate": 7,
+    "first_generate": 3,
+    "startup": 5,
+    "graph_size": 5,
     "compiled_call": 31,
     "compile_depth": 5,
     "attribution": 2,
@@ -38,6 +42,7 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("names", nargs="*", help=", ".join(ROUNDS))
     parser.add_argument("--rounds", type=int, help="in each of which every contender is timed once")
+    parser.add_argument("--workloads", type=lambda text: text.split(","), help="of steps and tpu_estimates, by commas")
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.names if name not in ROUNDS]:
         parser.error(f"no benchmark is named {unknown[0]}; there are {', '.join(ROUNDS)}")
@@ -51,7 +56,8 @@ def main() -> None:
         print(describe_machine())
         for name in arguments.names or ROUNDS:
             print()
-            importlib.import_module(f"benchmarks.{name}").run(arguments.rounds or ROUNDS[name])
+            chosen = [arguments.workloads] if arguments.workloads and name in ("steps", "tpu_estimates") else []
+            importlib.import_module(f"benchmarks.{name}").run(arguments.rounds or ROUNDS[name], *chosen)
 
 
 if __name__ == "__main__":

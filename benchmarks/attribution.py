@@ -9,13 +9,12 @@ from typing import Any
 
 import torch
 
-from benchmarks.places import CPU, PLACES, STRICT, measure_in_new_process
+from benchmarks.places import COMPILED, CPU, PLACES, STRICT, measure_in_new_process
 from benchmarks.timing import WARM_UP_ROUNDS, print_table, seconds_for, turns
 
 MODEL = "distilbert/distilgpt2"
 PROMPT = "The keeper climbed the ninety steps and lit the"
 STEPS = 16
-COMPILED = "Systolic compiled"
 
 
 def measure_here(name: str) -> dict[str, Any]:

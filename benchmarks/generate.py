@@ -1,71 +1,56 @@
-"""How long a new process waits for its first generate(), with a cold and a warm disk cache, and for later ones."""
+"""The pace of stock generate(), on a prompt that recurs and on prompts of lengths not seen before."""
 
-import collections
-import json
+import contextlib
+import itertools
 import statistics
-import sys
-import tempfile
-from typing import Any
+from collections.abc import Callable
 
 import torch
 
-from benchmarks.places import CPU, FUSED, PLACES, STRICT, measure_in_new_process
-from benchmarks.timing import WARM_UP_ROUNDS, print_table, ratio, seconds_for, turns
+from benchmarks import peers
+from benchmarks.places import CPU, FUSED, PLACES, Place
+from benchmarks.timing import interleave, print_table
 
 MODEL = "distilbert/distilgpt2"
-PROMPT = "The keeper climbed the ninety steps and"
-NEW_TOKENS = 16
-STEADY_CALLS = 3
+PROMPT_LENGTH, NEW_TOKENS = 8, 32
+# Each is long enough that none of its steps has had its length before. The peers take seconds for each step.
+FIRST_UNSEEN_LENGTH, UNSEEN_NEW_TOKENS, UNSEEN_ROUNDS = PROMPT_LENGTH + NEW_TOKENS + 1, 8, 3
 
 
-def measure_here(name: str) -> dict[str, Any]:
-    """Loading and moving the model is not timed."""
-    from transformers import AutoModelForCausalLM, AutoTokenizer
+def generator(place: Place) -> Callable[..., list[int]]:
+    from transformers import AutoModelForCausalLM
 
-    place = PLACES[name]
-    tokenizer = AutoTokenizer.from_pretrained(MODEL)
-    with place.running():
-        model = AutoModelForCausalLM.from_pretrained(MODEL).to(place.device)
-        prompt = tokenizer(PROMPT, return_tensors="pt").to(place.device)
-    outputs = []
+    model = AutoModelForCausalLM.from_pretrained(MODEL).to(place.device)
 
-    def generate() -> None:
-        options = {"max_new_tokens": NEW_TOKENS, "do_sample": False, "pad_token_id": tokenizer.eos_token_id}
-        with place.running():
-            outputs.append(model.generate(**prompt, **options).tolist())
+    def generate(length: int = PROMPT_LENGTH, count: int = NEW_TOKENS) -> list[int]:
+        with place.in_mode():
+            prompt = torch.arange(1000, 1000 + length)[None].to(place.device)
+            options = {"min_new_tokens": count, "max_new_tokens": count, "do_sample": False, "pad_token_id": 0}
+            return model.generate(prompt, attention_mask=torch.ones_like(prompt), **options)[0].tolist()
 
-    first = seconds_for(generate)
-    compiles = torch.tpu.stats()["compiles"] if place.mode else 0
-    later = [seconds_for(generate) for _ in range(WARM_UP_ROUNDS + STEADY_CALLS)]
-    steady = statistics.median(later[WARM_UP_ROUNDS:])
-    return {"first": first, "steady": steady, "compiles": compiles, "outputs": outputs}
+    return generate
+
+
+def report(title: str, seconds: dict[str, list[float]], count: int, baselines: list[str]) -> None:
+    print(f"  {title}")
+    print_table({name: [time / count for time in times] for name, times in seconds.items()}, "ms", baselines)
+    print("  Tokens a second:", ", ".join(f"{name} {count / statistics.median(each):.1f}" for name, each in seconds.items()))
+
+
+def on_unseen_lengths(generate: Callable[..., list[int]]) -> Callable[[], object]:
+    lengths = itertools.count(FIRST_UNSEEN_LENGTH, UNSEEN_NEW_TOKENS + 1)
+    return lambda: generate(next(lengths), UNSEEN_NEW_TOKENS)
 
 
 def run(rounds: int) -> None:
-    print(f"generate: {MODEL}, {NEW_TOKENS} greedy tokens, each first call in a new process (this takes minutes)")
-    runs = collections.defaultdict(list)
-    for name in turns(list(PLACES), rounds):
-        with tempfile.TemporaryDirectory(prefix="systolic-bench-") as cache:
-            cold = measure_in_new_process(__name__, name, cache)
-            runs[name, "cold"].append(cold)
-            runs[name, "warm"].append(cold if name == CPU else measure_in_new_process(__name__, name, cache))
-
-    for (name, _), measured in runs.items():
-        if any(each["outputs"] != runs[CPU, "cold"][0]["outputs"] for each in measured):
-            print(f"  {name} generated other tokens than the CPU.")
-
-    def figures(cache: str, figure: str) -> dict[str, list[float]]:
-        return {name: [each[figure] for each in runs[name, cache]] for name in PLACES}
-
-    for cache in ["cold", "warm"]:
-        first, compiles = figures(cache, "first"), figures(cache, "compiles")
-        print(f"  First call, {cache} disk cache")
-        print_table(first, "s", [CPU])
-        print(f"  DeferAndFuse against Strict: {ratio(first[FUSED], first[STRICT])}")
-        print(f"  Programs compiled: Strict {max(compiles[STRICT])}, DeferAndFuse {max(compiles[FUSED])}\n")
-    print("  Later calls")
-    print_table(figures("warm", "steady"), "s", [CPU])
-
-
-if __name__ == "__main__":
-    print(json.dumps(measure_here(sys.argv[1])))
+    print(f"generate: {MODEL}, greedy, each contender in its own process. Times are for each token")
+    with contextlib.ExitStack() as stack:
+        names = [*PLACES, *(name for name in peers.installed() if name != peers.TORCH_TPU_STRICT)]
+        started = peers.start(stack, names, generator)
+        for name, (_, tokens) in started.items():
+            if tokens != started[CPU][1]:
+                print(f"  {name} generated other tokens than the CPU.")
+        same = interleave({name: generate for name, (generate, _) in started.items()}, rounds)
+        report(f"The same prompt, {NEW_TOKENS} tokens", same, NEW_TOKENS, [CPU])
+        unseen = interleave({name: on_unseen_lengths(each) for name, (each, _) in started.items()}, UNSEEN_ROUNDS, 1)
+        report(f"Lengths not seen before, {UNSEEN_NEW_TOKENS} tokens", unseen, UNSEEN_NEW_TOKENS, [CPU, FUSED])

@@ -16,22 +16,34 @@ import torch
 class Place:
     device: str
     mode: str | None = None
+    compiles: bool = False
+
+    def in_mode(self) -> contextlib.AbstractContextManager[object]:
+        if self.mode is None:
+            return contextlib.nullcontext()
+        return torch.tpu.set_eager_mode(getattr(torch.tpu.EagerMode, self.mode))
+
+    def wait(self) -> None:
+        if self.device == "tpu":
+            torch.tpu.synchronize()
+        elif self.device == "xla":
+            sys.modules["torch_xla"].sync(wait=True)
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         """Sets the mode for the block, and at its end waits for all of its work."""
-        if self.mode is None:
+        with self.in_mode():
             yield
-            return
-        with torch.tpu.set_eager_mode(getattr(torch.tpu.EagerMode, self.mode)):
-            yield
-            torch.tpu.synchronize()
+            self.wait()
 
 
 STRICT = "Systolic Strict"
 FUSED = "Systolic DeferAndFuse"
+COMPILED = "Systolic compiled"
 CPU = "PyTorch CPU"
+INDUCTOR = "Inductor"
 PLACES = {STRICT: Place("tpu", "DEFER_NEVER"), FUSED: Place("tpu", "DEFER_AND_FUSE"), CPU: Place("cpu")}
+COMPILING_PLACES = {COMPILED: Place("tpu", "DEFER_NEVER", compiles=True), INDUCTOR: Place("cpu", compiles=True)}
 
 
 def measure_in_new_process(module: str, name: str, cache: str) -> dict[str, Any]:

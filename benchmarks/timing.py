@@ -20,12 +20,12 @@ def turns(names: Sequence[str], rounds: int) -> Iterator[str]:
         yield from reversed(names) if number % 2 else names
 
 
-def interleave(contenders: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, list[float]]:
+def interleave(contenders: Mapping[str, Callable[[], object]], rounds: int, warm_up: int = WARM_UP_ROUNDS) -> dict[str, list[float]]:
     """Each contender's seconds in each round. A contender waits for its own work before it returns."""
     seconds: dict[str, list[float]] = {name: [] for name in contenders}
-    for name in turns(list(contenders), WARM_UP_ROUNDS + rounds):
+    for name in turns(list(contenders), warm_up + rounds):
         seconds[name].append(seconds_for(contenders[name]))
-    return {name: times[WARM_UP_ROUNDS:] for name, times in seconds.items()}
+    return {name: times[warm_up:] for name, times in seconds.items()}
 
 
 def spread(values: Sequence[float], suffix: str) -> str:

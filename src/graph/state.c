@@ -42,7 +42,7 @@ static void on_compiled(void) {
 Target graph_target_for(const OfflineTarget *chip) {
   Target target = graph.target;
   int cores = chip ? offline_target_sparse_cores(chip) : 0;
-  target.calls_host = false;
+  target.calls_host = target.tries_kernels = false;
   target.has_ragged_dot = true;
   target.has_sparse_cores = cores > 0;
   if (cores) target.sparse_cores = cores;

@@ -1,0 +1,53 @@
+"""libtpu's figures for our program over JAX's, at realistic sizes. They are the compiler's estimates, not timings."""
+
+import importlib.util
+import statistics
+from collections.abc import Sequence
+
+import torch
+
+from benchmarks.workloads import jax_contenders, torch_models
+
+TARGETS = ["v5e-1", "v6e-1"]
+FIGURES = ["estimated_cycles", "bytes_accessed", "peak_hbm_bytes"]
+
+
+def our_report(name: str, target: str) -> torch.tpu.offline.Report:
+    workload = torch_models.build(name, is_large=True)
+    model = workload.model
+    optimizer = workload.optimizer and workload.make_optimizer(model)
+
+    def step(*inputs: torch.Tensor) -> torch.Tensor:
+        result = model(*inputs)
+        if optimizer:
+            result.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return result.detach()
+
+    return torch.tpu.offline.compile(step, workload.inputs, target)
+
+
+def run(_rounds: int, workloads: Sequence[str] = torch_models.NAMES) -> None:
+    print("tpu_estimates: libtpu's estimates for our program over JAX's")
+    if not importlib.util.find_spec("libtpu"):
+        print("  libtpu is not installed: make libtpu")
+        return
+    compare(workloads)
+
+
+def compare(workloads: Sequence[str]) -> None:
+    ratios = {figure: [] for figure in FIGURES}
+    for name in workloads:
+        function, tensors = jax_contenders.as_torch_function(torch_models.build(name, is_large=True), f"large_{name}")
+        for target in TARGETS:
+            ours, theirs = our_report(name, target), torch.tpu.offline.compile(function, tensors, target)
+            cells = []
+            for figure in FIGURES:
+                if getattr(ours, figure) and getattr(theirs, figure):
+                    ratios[figure].append(getattr(ours, figure) / getattr(theirs, figure))
+                    cells.append(f"{figure} {ratios[figure][-1]:.3f}")
+            print(f"  {name}, {target}: {', '.join(cells)}")
+    for figure, own in ratios.items():
+        if own:
+            print(f"  {figure}: geometric mean {statistics.geometric_mean(own):.3f}, at most {max(own):.3f}")

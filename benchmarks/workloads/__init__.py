@@ -1,0 +1,1 @@
+"""The same work, written idiomatically twice: in `torch_models` and in `jax_models`."""

@@ -1,0 +1,44 @@
+"""One step of a workload in PyTorch, wherever it runs."""
+
+from collections.abc import Callable
+
+import torch
+
+from benchmarks.places import CPU, PLACES, Place
+from benchmarks.workloads import torch_models
+
+Step = Callable[[], list[float]]
+
+
+def torch_step(place: Place, name: str) -> Step:
+    """It returns its result, and has then finished."""
+    workload = torch_models.build(name)
+    model, inputs = workload.model.to(place.device), [each.to(place.device) for each in workload.inputs]
+    forward = torch.compile(model, fullgraph=True, dynamic=False) if place.compiles else model
+    optimizer = workload.optimizer and workload.make_optimizer(model)
+    update = optimizer and (torch.compile(optimizer.step) if place.compiles else optimizer.step)
+
+    def step() -> list[float]:
+        result = forward(*inputs)
+        if optimizer:
+            result.backward()
+            update()
+            optimizer.zero_grad()
+        place.wait()
+        return result.detach().cpu().flatten().tolist()
+
+    return step
+
+
+def repeated(step: Step, place: Place = PLACES[CPU]) -> Callable[[int], list[float]]:
+    """Takes so many steps, and returns the last one's result."""
+
+    def steps(count: int = 1) -> list[float]:
+        with place.in_mode():
+            return [step() for _ in range(count)][-1]
+
+    return steps
+
+
+def repeated_torch_step(place: Place, name: str) -> Callable[[int], list[float]]:
+    return repeated(torch_step(place, name), place)
