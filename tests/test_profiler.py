@@ -1,6 +1,8 @@
 """torch.profiler, from the core's own timeline, and the plugin's profiler through the strict plugin."""
 
+import itertools
 import json
+import re
 import socket
 import sys
 
@@ -42,7 +44,7 @@ def test_each_program_compile_and_transfer_leads_to_its_op_and_its_line(tmp_path
     work = [each for each in events if each.get("cat") in ("kernel", "gpu_memcpy", "privateuse1_driver")]
     found = {
         (
-            each["name"].split()[0],
+            re.sub(r" \(program \d+\)$", "", each["name"]),
             each["args"].get("ops"),
             ops[each["args"]["External id"]]["name"],
             each["args"]["source"],
@@ -54,7 +56,7 @@ def test_each_program_compile_and_transfer_leads_to_its_op_and_its_line(tmp_path
     assert found == {
         ("Upload", None, "aten::copy_", f"{__file__}:{line + 1}"),
         ("Download", None, "aten::copy_", f"{__file__}:{line + 2}"),
-        *((kind, *program, f"{__file__}:{line + 2}") for kind in ("program", "compile") for program in programs),
+        *((verb + ops, ops, op, f"{__file__}:{line + 2}") for verb in ("", "compile ") for ops, op in programs),
     }
     for each in work:
         assert each["ts"] >= ops[each["args"]["External id"]]["ts"]
@@ -64,6 +66,21 @@ def test_each_program_compile_and_transfer_leads_to_its_op_and_its_line(tmp_path
         assert ends == {"s", "f"}
     memory = [each["args"]["Bytes"] for each in events if each["name"] == "[memory]" and each["args"]["Device Type"]]
     assert memory == [84, 84, 84, -84, -84]
+
+
+def test_no_work_overlaps_other_work_in_its_row(tmp_path):
+    x = torch.ones(61, 67).to("tpu")
+    testing.forget_programs()
+    with profile(activities=BOTH) as profiler:
+        for function in (torch.sin, torch.erf, torch.tanh, torch.exp, torch.neg, torch.cos):
+            function(x)
+    events = [each for each in events_of(profiler, tmp_path) if each["pid"] == 0]
+    rows = {each["tid"]: each["args"]["name"] for each in events if each["name"] == "thread_name"}
+    work = sorted((each["tid"], each["ts"], each["dur"]) for each in events if each["ph"] == "X")
+    assert sorted(rows[row] for row, *_ in work) == ["Compiles"] * 6 + ["Programs"] * 6
+    for (row, begin, length), (next_row, next_begin, _) in itertools.pairwise(work):
+        # The times are microseconds, rounded.
+        assert row != next_row or 0 < length <= next_begin - begin + 0.01
 
 
 def test_a_schedule_a_backward_pass_and_an_odd_file_name(tmp_path, mode):

@@ -7,6 +7,10 @@
 #include "base/memory.h"
 
 enum { MOST_CAUSES = 256 };
+// Viewers stack spans of no length on top of each other.
+#define LEAST_SECONDS 1e-8
+
+typedef VECTOR(double) LaneEnds;
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static atomic_bool is_on;
@@ -27,19 +31,33 @@ static void free_strings(const Span *span) {
   free(span->source);
 }
 
+// Viewers drop a span that partly overlaps another in its row, as compiles on several threads do.
+static int take_lane(LaneEnds *ends, const Span *span) {
+  int lane = 0;
+  while (lane < ends->count && ends->items[lane] > span->begin) lane++;
+  if (lane == ends->count) VECTOR_PUSH(*ends, 0);
+  ends->items[lane] = span->end;
+  return lane;
+}
+
 void timeline_stop(void (*take)(const Span *span, void *context), void *context) {
   pthread_mutex_lock(&mutex);
   atomic_store(&is_on, false);
   double device_is_free = 0;
+  LaneEnds lanes[SPAN_KINDS] = {0};
   for (Span *span = spans.items; span < spans.items + spans.count; span++) {
     // A program is handed to the device long before its turn comes.
     if (span->kind == SPAN_PROGRAM && span->end) {
       span->begin = MAX(span->begin, device_is_free);
-      device_is_free = span->end = MAX(span->end, span->begin);
+      device_is_free = span->end = MAX(span->end, span->begin + LEAST_SECONDS);
     }
-    if (span->end) take(span, context);
+    if (span->end) {
+      span->lane = take_lane(&lanes[span->kind], span);
+      take(span, context);
+    }
     free_strings(span);
   }
+  for (int kind = 0; kind < SPAN_KINDS; kind++) VECTOR_FREE(lanes[kind]);
   first_id += (SpanId)spans.count;
   VECTOR_FREE(spans);
   pthread_mutex_unlock(&mutex);

@@ -17,6 +17,7 @@ typedef struct {
   int thread;
   uint64_t cause;
   double begin, end;  // 0 if it never did
+  int lane;           // from 0; those of one kind and lane never overlap
 } Span;
 
 // 0 is none, and is what timeline_open gives when nobody listens. A span of an earlier profile is ignored.

@@ -153,7 +153,8 @@ SpanId subgraph_open_span(const Subgraph *subgraph, SpanKind kind, int64_t progr
   const Block *block = compiled ? compiled->blocks : &subgraph->block;
   Text name = {0};
   char *first = list_names(block, MOST_SUMMARIZED_OPS);
-  text_format(&name, "%sprogram %lld (%s)", kind == SPAN_COMPILE ? "compile " : "", (long long)program, first);
+  // A viewer shows as much of a name as fits, so the ops come first.
+  text_format(&name, "%s%s (program %lld)", kind == SPAN_COMPILE ? "compile " : "", first, (long long)program);
   free(first);
   return timeline_open((Span){kind, text_take(&name), list_names(block, MOST_PROFILED_OPS)});
 }

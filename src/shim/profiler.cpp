@@ -20,7 +20,7 @@ namespace {
 
 using namespace libkineto;
 
-// A row for each SpanKind. Compiles are the host's work, so they must not count as the device's.
+// The rows for each SpanKind. Compiles are the host's work, so they must not count as the device's.
 constexpr struct {
   const char *row, *call;
   ActivityType type;
@@ -66,8 +66,8 @@ class Session final : public IActivityProfilerSession {
 
   std::vector<ResourceInfo> getResourceInfos() override {
     std::vector<ResourceInfo> rows;
-    rows.reserve(SPAN_KINDS);
-    for (int kind = 0; kind < SPAN_KINDS; kind++) rows.push_back({kind, kind, 0, kKinds[kind].row});
+    rows.reserve(rows_.size());
+    for (auto [row, kind] : rows_) rows.push_back({row, row, 0, kKinds[kind].row});
     return rows;
   }
 
@@ -86,6 +86,8 @@ class Session final : public IActivityProfilerSession {
   // The call on the asking thread, with an arrow to the work.
   void add(const Span &span) {
     causes_.push_back(static_cast<int32_t>(span.cause));
+    int row = 1 + span.kind + SPAN_KINDS * span.lane;
+    rows_[row] = span.kind;
     for (bool is_call : {true, false}) {
       buffer_->emplace_activity(buffer_->span, is_call ? ActivityType::PRIVATEUSE1_RUNTIME : kKinds[span.kind].type,
                                 is_call ? kKinds[span.kind].call : span.name);
@@ -93,7 +95,7 @@ class Session final : public IActivityProfilerSession {
       activity.startTime = origin_ + static_cast<int64_t>(1e9 * (is_call ? span.asked : span.begin));
       activity.endTime = is_call ? activity.startTime + 1 : origin_ + static_cast<int64_t>(1e9 * span.end);
       activity.device = is_call ? processId() : 0;
-      activity.resource = is_call ? span.thread : span.kind;
+      activity.resource = is_call ? span.thread : row;
       activity.flow.id = activity.id = static_cast<int32_t>(causes_.size());
       activity.flow.type = kLinkAsyncCpuGpu;
       activity.flow.start = is_call;
@@ -107,6 +109,7 @@ class Session final : public IActivityProfilerSession {
   std::string settings_;
   int64_t origin_ = 0;
   std::vector<int32_t> causes_;
+  std::map<int, SpanKind> rows_;
   std::unique_ptr<CpuTraceBuffer> buffer_ = std::make_unique<CpuTraceBuffer>();
 };
 
