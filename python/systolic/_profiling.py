@@ -16,7 +16,7 @@ from systolic import _C, _env, _protobuf, _runtime, _source_line
 
 # Field numbers of ProfileOptions, and of the values in its map of advanced settings.
 _LEVELS = {"host_tracer_level": 2, "device_tracer_level": 3, "python_tracer_level": 4}
-_DEFAULT_LEVELS = {"host_tracer_level": 2, "device_tracer_level": 1, "python_tracer_level": 0}
+DEFAULT_LEVELS = {"host_tracer_level": 2, "device_tracer_level": 1, "python_tracer_level": 0}
 _VERSION, _HLO_PROTO, _ADVANCED = 5, 7, 12
 _VALUE_FIELDS = {str: 1, bool: 2, int: 3}
 
@@ -24,8 +24,13 @@ _destination: Path | None = None
 
 
 def source() -> str:
+    """The user's line."""
+    return for_trace(str(_source_line.current()))
+
+
+def for_trace(text: str) -> str:
     """PyTorch's trace writer escapes nothing, and rewrites backslashes, so what JSON would escape is replaced."""
-    return re.sub(r'["\\\x00-\x1f\ud800-\udfff]', "?", str(_source_line.current()))
+    return re.sub(r'["\\\x00-\x1f\ud800-\udfff]', "?", text)
 
 
 def encode_settings(settings: dict[str, Any]) -> str:
@@ -56,7 +61,7 @@ def start(settings_text: str) -> None:
     if not torch.tpu.is_initialized():  # type: ignore[attr-defined]
         return
     torch.accelerator.current_stream().query()
-    settings = _DEFAULT_LEVELS | _decode_settings(settings_text)
+    settings = DEFAULT_LEVELS | _decode_settings(settings_text)
     base = _env.text("TORCH_TPU_PROFILER_OUTPUT_DIR") or settings.pop("run_dir", None) or tempfile.gettempdir()
     settings.pop("run_dir", None)
     name = "_".join(str(part) for part in (socket.gethostname(), settings.pop("worker_rank", None)) if part is not None)

@@ -10,6 +10,7 @@
 #include "base/pool.h"
 #include "cache/build.h"
 #include "cache/remote.h"
+#include "hlo/label.h"
 #include "pjrt/program.h"
 
 struct Executable {
@@ -98,8 +99,8 @@ Executable *executable_request_with(Text *stablehlo, Text *for_tpu, const Compil
   const CheckSettings *checks = check_settings();
   Fingerprint key = checks->fingerprint;
   hash_fingerprint(&key, compile_options_fingerprint(options));
-  hash_bytes(&key, stablehlo->data, stablehlo->length);
-  if (for_tpu->length) hash_bytes(&key, for_tpu->data, for_tpu->length);
+  hash_unlabelled(&key, stablehlo);
+  if (for_tpu->length) hash_unlabelled(&key, for_tpu);
 
   pthread_mutex_lock(&mutex);
   Executable *executable = map_get(&alive, key);

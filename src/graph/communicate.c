@@ -30,7 +30,6 @@ static Error *add_node(const Scope *scope, const CollectiveCall *call, const Gro
       [COLLECTIVE_TIMEOUT] = {ARG_NUMBER, .dtype = DTYPE_NONE, .index = 2},
   };
   Number numbers[] = {number_int(call->group), number_int(group->settings.rank), number_float(call->timeout)};
-  numbers[0].role = NUMBER_GROUP;
   Geometry *geometry = geometry_create_row_major(given->dtype, given->rank, given->sizes);
   Storage holder = {geometry->bytes, input, geometry};
   Call own = {&collective_ops[call->op],

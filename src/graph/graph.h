@@ -25,6 +25,7 @@ typedef struct {
   bool is_deterministic;  // which programs run must not depend on the compiler's speed
   bool is_spmd;           // every rank records the same ops, so collectives may be fused with them
   int site;               // for a recorder's nodes; see builder_swap_site
+  const char *label;      // from label_within, or NULL
 } Scope;
 
 // Called about ten times a second by a thread that waits, with no lock held. Returning false ends the wait with

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "base/map.h"
+#include "hlo/label.h"
 #include "hlo/v.h"
 #include "ops/composite.h"
 
@@ -153,7 +154,7 @@ Error *program_lower(const Subgraph *subgraph, const Generality *generality, Tar
   if (!error) {
     builder_print(l.b, compiled ? compiled->module_name : NULL, outputs, stablehlo);
     *out = keep_program(l.b, outputs);
-    if ((*out)->collective_count) hash_bytes(&(*out)->fingerprint, stablehlo->data, stablehlo->length);
+    if ((*out)->collective_count) hash_unlabelled(&(*out)->fingerprint, stablehlo);
     if (generality && uses_varying_sizes(*out, subgraph)) (*out)->formulas = size_formulas_create(l.b);
     *is_wasteful = builder_summary(l.b).wasted_bytes > MOST_WASTED_BYTES;
   }

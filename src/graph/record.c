@@ -58,8 +58,13 @@ static Error *record(const Scope *scope, const Call *call, Plan **plan, Node **n
   }
   for (int i = 0; i < (*plan)->input_count; i++) VECTOR_PUSH(inputs, call->tensors[(*plan)->inputs[i]].storage->value);
   *node = has_tensors ? node_create(*plan, inputs.items, call->numbers, recorder_id(scope->recorder)) : NULL;
-  if (*node && scope->recorder) annotate_recorded(scope, *node);
-  if (*node && !scope->recorder) policy_note_node(*plan, bytes);
+  if (!*node) return NULL;
+  (*node)->label = scope->label;
+  if ((*plan)->device_count) (*node)->numbers[0].role = NUMBER_GROUP;
+  if (scope->recorder)
+    annotate_recorded(scope, *node);
+  else
+    policy_note_node(*plan, bytes);
   return NULL;
 }
 

@@ -48,6 +48,12 @@ int subgraph_operand_for(Subgraph *subgraph, Value *value) {
   return value->index;
 }
 
+// For the newest plan.
+static void add_label(Block *block, const char *label) {
+  while (block->labels.count < block->plans.count - 1) VECTOR_PUSH(block->labels, NULL);
+  VECTOR_PUSH(block->labels, label);
+}
+
 void subgraph_fill(Subgraph *subgraph, int input_count, Value *const *inputs, const NodeVector *nodes) {
   block_clear(&subgraph->block);
   subgraph->inputs.count = subgraph->donated.count = 0;
@@ -57,6 +63,7 @@ void subgraph_fill(Subgraph *subgraph, int input_count, Value *const *inputs, co
     const Node *node = nodes->items[n];
     VECTOR_PUSH(subgraph->block.plans, node->plan);
     if (node->recorder) VECTOR_PUSH(subgraph->block.sites, node->site);
+    if (node->label) add_label(&subgraph->block, node->label);
     for (int i = 0; i < node->plan->input_count; i++) {
       int operand = subgraph_operand_for(subgraph, node->inputs[i]);
       VECTOR_PUSH(subgraph->block.operands, operand);
@@ -137,24 +144,34 @@ char *subgraph_describe(const Subgraph *subgraph) {
   return text_take(&text);
 }
 
-static char *list_names(const Block *block, int most) {
+// PyTorch's trace writer escapes nothing, so what JSON would escape is replaced.
+static void append_label(Text *text, const char *label) {
+  for (const char *at = label; at && *at; at++)
+    text_append_bytes(text, (unsigned char)*at < ' ' || *at == '"' || *at == '\\' ? "?" : at, 1);
+  if (label) text_append(text, "/");
+}
+
+static char *list_names(const Block *block, int most, bool with_labels) {
   Text text = {0};
-  for (int i = 0; i < MIN(block->plans.count, most); i++)
-    text_format(&text, "%s%s", i ? ", " : "", block->plans.items[i]->name);
+  for (int i = 0; i < MIN(block->plans.count, most); i++) {
+    if (i) text_append(&text, ", ");
+    if (with_labels) append_label(&text, block_label(block, i));
+    text_append(&text, block->plans.items[i]->name);
+  }
   if (block->plans.count > most) text_append(&text, ", ...");
   return text_take(&text);
 }
 
-char *subgraph_summarize(const Subgraph *subgraph) { return list_names(&subgraph->block, MOST_SUMMARIZED_OPS); }
+char *subgraph_summarize(const Subgraph *subgraph) { return list_names(&subgraph->block, MOST_SUMMARIZED_OPS, false); }
 
 SpanId subgraph_open_span(const Subgraph *subgraph, SpanKind kind, int64_t program) {
   if (!timeline_is_on()) return 0;
   const Composite *compiled = subgraph->block.plans.count == 1 ? subgraph_compiled_graph(subgraph) : NULL;
   const Block *block = compiled ? compiled->blocks : &subgraph->block;
   Text name = {0};
-  char *first = list_names(block, MOST_SUMMARIZED_OPS);
+  char *first = list_names(block, MOST_SUMMARIZED_OPS, false);
   // A viewer shows as much of a name as fits, so the ops come first.
   text_format(&name, "%s%s (program %lld)", kind == SPAN_COMPILE ? "compile " : "", first, (long long)program);
   free(first);
-  return timeline_open((Span){kind, text_take(&name), list_names(block, MOST_PROFILED_OPS)});
+  return timeline_open((Span){kind, text_take(&name), list_names(block, MOST_PROFILED_OPS, true)});
 }

@@ -45,6 +45,7 @@ struct Node {
   Plan *plan;
   int64_t sequence, recorder, mark;
   int live_results, site;
+  const char *label;
   Node *older, *newer;  // among the pending nodes
   Value **inputs;
   Value **results;  // not owned; NULL once dead

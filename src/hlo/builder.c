@@ -52,6 +52,14 @@ int builder_swap_site(Builder *b, int site) {
   return earlier;
 }
 
+const char *builder_enter_label(Builder *b, const char *label) {
+  const char *outer = b->label;
+  if (label) b->label = outer ? builder_format(b, "%s/%s", outer, label) : label;
+  return outer;
+}
+
+void builder_leave_label(Builder *b, const char *entered_from) { b->label = entered_from; }
+
 Precision builder_precision(Builder *b) {
   b->used_precision = true;
   return b->precision;
@@ -236,6 +244,7 @@ Vals builder_emit_instruction(Builder *b, const Instruction *instruction) {
   if (b->error) return poisoned(b, instruction->result_count);
   instr->name = instruction->name;
   instr->op_name = b->op_name;
+  instr->label = b->label;
   instr->site = b->site;
   instr->attributes = instruction->attributes;
   instr->operands = copy_vals(b, instruction->operands);

@@ -48,6 +48,9 @@ void builder_enter_op(Builder *b, const char *name, Precision precision);
 // A site is a caller's number for a place in the user's code; 0 is none. An instruction that mm emits at site 7 is
 // named "site7/mm", which survives XLA's optimizations. Returns the earlier site.
 int builder_swap_site(Builder *b, int site);
+// What is emitted between these two carries the label, within those entered before; see label.h. It may be NULL.
+const char *builder_enter_label(Builder *b, const char *label);
+void builder_leave_label(Builder *b, const char *entered_from);
 Precision builder_precision(Builder *b);
 bool builder_used_precision(const Builder *b);
 

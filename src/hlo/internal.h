@@ -69,7 +69,7 @@ struct Instr {
   Region *owner;  // NULL in the function's body
   Instr *older;   // in the same region
   int number;     // given by the printer, from 1
-  const char *op_name;
+  const char *op_name, *label;
   int site;
   bool donated;
 };
@@ -80,7 +80,7 @@ struct Builder {
   Target target;
   Precision precision;
   bool used_precision;
-  const char *op_name;
+  const char *op_name, *label;
   int site;
 
   VECTOR(SizeExpr *) sizes;

@@ -51,6 +51,22 @@ static void print_list(Printer *p, Vals vals, void (*print_item)(Printer *, Val)
   text_append(p->out, ")");
 }
 
+static void print_escaped(const char *text, Text *out) {
+  for (const unsigned char *at = (const unsigned char *)text; *at; at++)
+    text_format(out, *at < ' ' || *at > '~' || *at == '"' || *at == '\\' ? "\\%02X" : "%c", *at);
+}
+
+static void print_location(Printer *p, const Instr *instr) {
+  bool has_site = instr->site && p->b->target.prints_sites;
+  if (!has_site && !instr->label) return;
+  text_append(p->out, " loc(\"");
+  if (has_site)
+    text_format(p->out, "site%d", instr->site);
+  else
+    print_escaped(instr->label, p->out);
+  text_format(p->out, "/%s\")", instr->op_name);
+}
+
 static void print_block(Printer *p, Vals results, const char *terminator);
 
 static void print_instr(Printer *p, Instr *instr) {
@@ -75,7 +91,7 @@ static void print_instr(Printer *p, Instr *instr) {
   print_list(p, instr->operands, print_type);
   text_append(p->out, " -> ");
   print_list(p, instr->results, print_type);
-  if (instr->site && p->b->target.prints_sites) text_format(p->out, " loc(\"site%d/%s\")", instr->site, instr->op_name);
+  print_location(p, instr);
   text_append(p->out, "\n");
 }
 
@@ -120,8 +136,7 @@ static void print_module_name(const char *name, Text *out) {
     return;
   }
   text_append(out, "\"");
-  for (const unsigned char *at = (const unsigned char *)name; *at; at++)
-    text_format(out, *at < ' ' || *at > '~' || *at == '"' || *at == '\\' ? "\\%02X" : "%c", *at);
+  print_escaped(name, out);
   text_append(out, "\"");
 }
 

@@ -4,7 +4,7 @@
 
 void block_clear(Block *block) {
   block->plans.count = block->operands.count = block->numbers.count = block->outputs.count = block->sites.count = 0;
-  block->input_count = block->result_count = 0;
+  block->labels.count = block->input_count = block->result_count = 0;
 }
 
 void block_destroy(Block *block) {
@@ -13,6 +13,7 @@ void block_destroy(Block *block) {
   VECTOR_FREE(block->numbers);
   VECTOR_FREE(block->outputs);
   VECTOR_FREE(block->sites);
+  VECTOR_FREE(block->labels);
 }
 
 Block block_retain_copy(const Block *block) {
@@ -22,6 +23,7 @@ Block block_retain_copy(const Block *block) {
   for (int i = 0; i < block->numbers.count; i++) VECTOR_PUSH(copy.numbers, block->numbers.items[i]);
   for (int i = 0; i < block->outputs.count; i++) VECTOR_PUSH(copy.outputs, block->outputs.items[i]);
   for (int i = 0; i < block->sites.count; i++) VECTOR_PUSH(copy.sites, block->sites.items[i]);
+  for (int i = 0; i < block->labels.count; i++) VECTOR_PUSH(copy.labels, block->labels.items[i]);
   return copy;
 }
 
@@ -45,6 +47,10 @@ void block_hash_structure(const Block *block, Fingerprint *hash) {
   for (int i = 0; i < block->operands.count; i++) hash_int(hash, block->operands.items[i]);
   for (int i = 0; i < block->outputs.count; i++) hash_int(hash, block->outputs.items[i]);
   hash_literals(block, hash);
+}
+
+const char *block_label(const Block *block, int plan) {
+  return plan < block->labels.count ? block->labels.items[plan] : NULL;
 }
 
 int block_op_count(const Block *block) {
@@ -101,7 +107,9 @@ Vals block_lower(Builder *b, const Block *block, Invocation invocation) {
     for (int i = 0; i < plan->input_count; i++) inputs[i] = values[*operand++];
     const Number *numbers = plan->number_count ? block->numbers.items + first_number : NULL;
     int site = block->sites.count ? block->sites.items[p] : 0, outer_site = site ? builder_swap_site(b, site) : 0;
+    const char *outer_label = builder_enter_label(b, block_label(block, p));
     Vals results = plan_lower(b, plan, (Invocation){inputs, slots, numbers, sources + first_number, invocation.salt});
+    builder_leave_label(b, outer_label);
     if (site) builder_swap_site(b, outer_site);
     for (int i = 0; i < results.count; i++) values[result_count++] = results.items[i];
     slots += plan->slot_count;

@@ -7,10 +7,11 @@
 // All zeros is an empty block. It does not own its plans.
 typedef struct {
   VECTOR(Plan *) plans;
-  VECTOR(int) operands;    // each plan's inputs, in turn
-  VECTOR(Number) numbers;  // likewise
-  VECTOR(int) outputs;     // as operands
-  VECTOR(int) sites;       // one for each plan, or none; see builder_swap_site
+  VECTOR(int) operands;         // each plan's inputs, in turn
+  VECTOR(Number) numbers;       // likewise
+  VECTOR(int) outputs;          // as operands
+  VECTOR(int) sites;            // one for each plan, or none; see builder_swap_site
+  VECTOR(const char *) labels;  // for the plans up to the last that has one; see hlo/label.h
   int input_count, result_count;
 } Block;
 
@@ -22,6 +23,8 @@ void block_release(Block *block);
 
 // Covers all but the sizes, and the numbers that are not literals.
 void block_hash_structure(const Block *block, Fingerprint *hash);
+// Of one of its plans, or NULL.
+const char *block_label(const Block *block, int plan);
 int block_op_count(const Block *block);
 // That its collectives span; 0 if it has none.
 int block_device_count(const Block *block);

@@ -10,6 +10,8 @@
 #include <cpuid.h>
 #endif
 
+#include "hlo/label.h"
+
 // A plugin is hundreds of megabytes, too much to read at every start, and not all have a build id. Any rebuild moves
 // addresses throughout the file, so samples tell builds apart. The first holds the build id where there is one.
 enum { SAMPLES = 64, SAMPLE_BYTES = 4096 };
@@ -76,9 +78,9 @@ Fingerprint identity_with_program(Fingerprint compiler, const CompileDestination
                                   const CompileOptions *options) {
   // The encoded form includes our defaults, which may change from one release to the next.
   Text proto = {0};
-  compile_options_encode(options, destination, stablehlo->length, &proto);
+  compile_options_encode(options, destination, unlabelled_length(stablehlo), &proto);
   hash_bytes(&compiler, proto.data, proto.length);
-  hash_bytes(&compiler, stablehlo->data, stablehlo->length);
+  hash_unlabelled(&compiler, stablehlo);
   text_destroy(&proto);
   return compiler;
 }

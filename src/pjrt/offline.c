@@ -1,5 +1,6 @@
 #include "pjrt/offline.h"
 
+#include "hlo/label.h"
 #include "pjrt/identity.h"
 
 static CompileDestination destination_of(const OfflineJob *job) {
@@ -9,7 +10,7 @@ static CompileDestination destination_of(const OfflineJob *job) {
 static Message request_for(const OfflineJob *job) {
   Text proto = {0};
   CompileDestination destination = destination_of(job);
-  compile_options_encode(job->options, &destination, job->stablehlo->length, &proto);
+  compile_options_encode(job->options, &destination, unlabelled_length(job->stablehlo), &proto);
   Message request = {0};
   message_add_string(&request, FIELD_TARGET, job->target->name);
   message_add(&request, FIELD_OPTIONS, proto.data, proto.length);

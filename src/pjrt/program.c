@@ -1,5 +1,6 @@
 #include "pjrt/program.h"
 
+#include "hlo/label.h"
 #include "pjrt/client.h"
 #include "pjrt/identity.h"
 
@@ -8,7 +9,7 @@ static PJRT_LoadedExecutable *handle_of(LoadedProgram *program) { return (PJRT_L
 
 Error *loaded_program_compile(const Text *stablehlo, const CompileOptions *options, LoadedProgram **out) {
   Text proto = {0};
-  compile_options_encode(options, &pjrt_client.destination, stablehlo->length, &proto);
+  compile_options_encode(options, &pjrt_client.destination, unlabelled_length(stablehlo), &proto);
   PJRT_Program program = plugin_program(stablehlo->data, stablehlo->length);
   PJRT_Client_Compile_Args compile = {.client = pjrt_client.handle,
                                       .program = &program,

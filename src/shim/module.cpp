@@ -73,13 +73,14 @@ const CompileOptions *with_options(const CompileOptions *options, const std::map
 
 void enter(std::optional<int> mode, std::optional<int> precision, std::optional<bool> allows_fallback,
            const std::map<std::string, std::string> &options, const std::optional<std::vector<int64_t>> &upload_order,
-           bool gathers, bool is_offline, std::optional<bool> is_spmd) {
+           bool gathers, bool is_offline, std::optional<bool> is_spmd, const OptionalText &label) {
   static std::set<std::vector<int64_t>> orders;
   Overrides overrides = current_overrides();
   if (upload_order) overrides.upload_order = &*orders.insert(*upload_order).first;
   overrides.gathers |= gathers;
   overrides.is_offline |= is_offline;
   if (is_spmd) overrides.is_spmd = *is_spmd;
+  if (label) overrides.label = label_within(overrides.label, label->c_str());
   if (mode) overrides.mode = static_cast<EagerMode>(*mode);
   if (precision) overrides.precision = static_cast<Precision>(*precision);
   if (allows_fallback) overrides.allows_fallback = allows_fallback;
@@ -203,6 +204,7 @@ PYBIND11_MODULE(_C, m) {
   m.def("end_optimizer_step", [] { flush(CUT_OPTIMIZER); }, Waits());
   m.def("end_gathering", [] { end_op(current_scope()); }, Waits());
   m.def("define_kernel", define_kernel);
+  m.def("cut_for_collective", [] { flush(CUT_COLLECTIVE); }, Waits());
   m.def("cut_for_spmd", [] { flush(CUT_SPMD); }, Waits());
 
   m.attr("MODE_STRICT") = static_cast<int>(MODE_STRICT);
@@ -210,7 +212,8 @@ PYBIND11_MODULE(_C, m) {
   m.attr("MODE_FUSE") = static_cast<int>(MODE_FUSE);
   m.def("enter", enter, py::arg("mode") = py::none(), py::arg("precision") = py::none(),
         py::arg("allows_fallback") = py::none(), py::arg("options") = py::dict(), py::arg("upload_order") = py::none(),
-        py::arg("gathers") = false, py::arg("is_offline") = false, py::arg("is_spmd") = py::none());
+        py::arg("gathers") = false, py::arg("is_offline") = false, py::arg("is_spmd") = py::none(),
+        py::arg("label") = py::none());
   m.def("is_spmd", [] { return peek_scope().is_spmd; });
   m.def("leave", leave_overrides);
   m.def("mode", [] { return static_cast<int>(peek_scope().mode); });

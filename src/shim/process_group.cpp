@@ -409,6 +409,7 @@ void bind_process_group(py::module_ &m) {
         .def(py::init<int, const Sizes &, const Sizes &, int, Milliseconds,
                       const std::optional<c10::intrusive_ptr<c10d::Backend>> &, bool>())
         .def_property_readonly("id", &Backend::id)
+        .def_property_readonly("timeout", [](Backend &self) { return self.getBackendOptions()->timeout; })
         .def("handshake", &Backend::handshake, Waits());
   });
   m.def("meeting_in_doubt", next_meeting_in_doubt);

@@ -85,6 +85,7 @@ Recorded::Recorded(const py::function &function, const Tensors &examples, bool m
   std::unique_ptr<Recorder, void (*)(Recorder *)> recorder(recorder_create(current_scope().recorder), recorder_destroy);
   Overrides overrides = current_overrides();
   overrides.recorder = recorder.get();
+  overrides.label = nullptr;  // each call brings its own
   enter_overrides(overrides);
   auto leave = c10::make_scope_exit(leave_overrides);
   std::vector<c10::Storage> given;

@@ -71,7 +71,9 @@ static Scope scope_for(const Overrides &overrides) {
           overrides.recorder,
           overrides.gathers,
           at::globalContext().deterministicAlgorithms(),
-          overrides.is_spmd};
+          overrides.is_spmd,
+          0,
+          overrides.label};
 }
 
 Scope peek_scope() { return scope_for(current_overrides()); }

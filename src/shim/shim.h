@@ -13,6 +13,7 @@ extern "C" {
 #include "graph/events.h"
 #include "graph/graph.h"
 #include "graph/recorder.h"
+#include "hlo/label.h"
 }
 
 namespace systolic {
@@ -41,6 +42,7 @@ struct Overrides {
   std::optional<bool> allows_fallback;
   std::optional<const CompileOptions *> options;
   Recorder *recorder = nullptr;
+  const char *label = nullptr;
   bool gathers = false, is_spmd = false;
   bool is_offline = false;                             // ops are told their sites, and compiled graphs are reported
   const std::vector<int64_t> *upload_order = nullptr;  // interned

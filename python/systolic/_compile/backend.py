@@ -20,7 +20,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from systolic._compile import collectives, dynamo, routing, script
 from systolic._compile.settings import Settings
-from systolic._compile.translate import stack_traces_of, translate
+from systolic._compile.translate import labels_of, stack_traces_of, translate
 
 dynamo.configure()
 
@@ -64,7 +64,7 @@ def compile_graph(
                 # Replay gives wrong views of inputs that overlap each other.
                 view_replay_for_aliased_outputs=not _share_storage(inputs),
             ),
-            torch.compiler.config.patch(cache_key_tag=_cache_tag()),  # type: ignore[attr-defined]
+            torch.compiler.config.patch(cache_key_tag=f"{_cache_tag()}:{labels_of(graph)}"),  # type: ignore[attr-defined]
         ):
             wrapped = backend(graph, inputs)
     finally:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -115,6 +116,7 @@ class _Communicating:
             text = stages.record(self._script, arguments, self._settings.name).stablehlo(_C.PRINT_PLAIN)
         except _C.NeedsDataError:
             return 0
+        text = re.sub(r' loc\("[^"]*"\)$', "", text, flags=re.MULTILINE)  # ranks may label their ops differently
         return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), signed=True)
 
 

@@ -34,6 +34,8 @@ class Step:
     """The registers that take items of the result, by their index."""
     origin: int | None = None
     """Which of the traced graph's stack traces is this step's."""
+    label: str = ""
+    """From `named_scope`, within that of the step which holds this one's script."""
     is_literal: bool = True
     """Its numbers do not depend on the graph's arguments."""
     is_opaque: bool = False
@@ -101,11 +103,16 @@ def run_steps(steps: Iterable[Step], registers: Registers) -> None:
     for step in steps:
         if is_recording:
             _C.set_literal(step.is_literal)
+        if step.label:
+            _C.enter(label=step.label)
         try:
             result = step.target(*resolve(step.args, registers), **resolve(step.kwargs, registers))
         except Exception as error:
             failed_steps(error).append(step)
             raise
+        finally:
+            if step.label:
+                _C.leave()
         registers[step.result] = result
         for index, register in step.items.items():
             registers[register] = result[index]

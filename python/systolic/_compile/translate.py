@@ -1,13 +1,14 @@
 """Turns a graph of ATen ops into a script."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
+from systolic import _labels
 from systolic._compile import collectives, control_flow, placement
 from systolic._compile.script import Ref, Script, Step, as_when_loaded
 
@@ -34,10 +35,18 @@ _RECORDED_CHECKS = {
 }
 
 
+def _all_nodes(graph: GraphModule) -> Iterator[Node]:
+    return (node for module in graph.modules() if isinstance(module, GraphModule) for node in module.graph.nodes)
+
+
 def stack_traces_of(graph: GraphModule) -> list[str]:
     """The distinct ones, in an order that the graph alone decides."""
-    nodes = (node for module in graph.modules() if isinstance(module, GraphModule) for node in module.graph.nodes)
-    return list(dict.fromkeys(trace for node in nodes if (trace := node.meta.get("stack_trace"))))
+    return list(dict.fromkeys(trace for node in _all_nodes(graph) if (trace := node.meta.get("stack_trace"))))
+
+
+def labels_of(graph: GraphModule) -> dict[int, str]:
+    """By the places of the nodes that have one."""
+    return {place: label for place, node in enumerate(_all_nodes(graph)) if (label := _labels.of_node(node))}
 
 
 def translate(graph: GraphModule, stack_traces: Sequence[str], all_on_device: bool = False) -> Script:
@@ -100,7 +109,8 @@ def _dense_order(tensor: torch.Tensor) -> list[int] | None:
 
 
 class _Translator:
-    def __init__(self, graph: GraphModule, origins: dict[str, int], all_on_device: bool) -> None:
+    def __init__(self, graph: GraphModule, origins: dict[str, int], all_on_device: bool, label: str = "") -> None:
+        self._label = label
         self._graph, self._origins, self._all_on_device = graph, origins, all_on_device
         self._values: dict[Node, Any] = {}
         self._examples: list[Any] = []  # by register
@@ -148,7 +158,8 @@ class _Translator:
     def _add_attribute(self, node: Node) -> None:
         value = operator.attrgetter(str(node.target))(self._graph)
         if isinstance(value, GraphModule):
-            self._values[node] = _Translator(value, self._origins, self._all_on_device).script
+            label = next(filter(None, map(_labels.of_node, node.users)), "")
+            self._values[node] = _Translator(value, self._origins, self._all_on_device, label).script
         elif isinstance(value, torch.Tensor):
             self._steps.append(Step(aten.alias.default, (as_when_loaded(value),), {}, self._new_register(value)))
             self._values[node] = Ref(self._steps[-1].result)
@@ -181,13 +192,21 @@ class _Translator:
             {name: self._convert(value) for name, value in node.kwargs.items()},
             self._define(node),
             origin=self._origins.get(node.meta.get("stack_trace", "")),
+            label=f"{_labels.of_node(node) or ''}/".removeprefix(f"{self._label}/").rstrip("/"),
             is_literal=self._is_literal(node),
-            is_opaque=_is_opaque(target),
+            is_opaque=_is_opaque(target) or self._unpacks_opaque(node),
         )
         if control_flow.is_control_flow(target):
             step.is_opaque = any(inner.is_opaque for arg in args if isinstance(arg, Script) for inner in arg.steps)
         self._steps.append(step)
         self._producers[node] = step
+
+    def _unpacks_opaque(self, node: Node) -> bool:
+        """A recording takes no containers, so an opaque step's nested results are unpacked outside of one."""
+        source: Any = node
+        while source.target is operator.getitem and isinstance(source.args[0], Node):
+            source = source.args[0]
+        return source is not node and source in self._producers and self._producers[source].is_opaque
 
     def _add_item(self, node: Node, step: Step, index: int) -> None:
         if (step.result, index) not in self._items:

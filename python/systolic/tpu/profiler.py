@@ -1,14 +1,82 @@
-"""`torch.tpu.profiler`: settings for the TPU's own profiler, which `torch.profiler.profile` drives."""
+"""`torch.tpu.profiler`: names for parts of a program, and settings for the TPU's own profiler."""
 
+import functools
 import os
-from collections.abc import Mapping
-from typing import Any
+import threading
+import types
+from collections.abc import Callable, Mapping
+from typing import Any, ParamSpec, TypeVar
 
+import torch
 from torch._C._profiler import _ExperimentalConfig
 
-from systolic import _profiling
+from systolic import _C, _labels, _profiling
 
-__all__ = ["TpuProfilerConfig"]
+__all__ = ["TpuProfilerConfig", "named_scope"]
+
+_Parameters = ParamSpec("_Parameters")
+_Result = TypeVar("_Result")
+
+
+class _Ranges(threading.local):
+    """Those of torch.profiler that this thread has open, innermost last. None for a scope entered with no profile."""
+
+    def __init__(self) -> None:
+        self.entered: list[Any] = []
+
+
+_ranges = _Ranges()
+
+
+class named_scope:  # noqa: N801
+    """Labels the ops within a `with` block, or a function, for profilers. Scopes nest, as does a `/` in the name.
+
+    A label is in no cache's key, so a program keeps those with which it was first compiled.
+    """
+
+    def __init__(self, name: str) -> None:
+        self._name = _check_name("a scope's name", name, "@:\0")
+        if "" in name.split("/"):
+            raise ValueError(f"each / in a scope's name must lie between two names, but got {name!r}")
+        # A lone surrogate has no UTF-8.
+        self._name = "".join("?" if "\ud800" <= character <= "\udfff" else character for character in name)
+        self._annotations: list[Any] = []
+
+    def __enter__(self) -> None:
+        if torch.compiler.is_compiling():
+            self._annotations.append(_labels.annotated(self._name))
+            self._annotations[-1].__enter__()
+            return
+        _C.enter(label=self._name)
+        own = None
+        if torch._C._autograd._profiler_enabled():
+            # PyTorch's trace writer drops a name that is not ASCII.
+            shown = _profiling.for_trace(self._name).encode("ascii", "xmlcharrefreplace").decode()
+            own = torch.profiler.record_function(shown).__enter__()
+        _ranges.entered.append(own)
+
+    def __exit__(self, *exception: Any) -> None:
+        if self._annotations:
+            self._annotations.pop().__exit__(None, None, None)
+            return
+        _C.leave()
+        if own := _ranges.entered.pop():
+            own.__exit__(*exception)
+
+    def __call__(self, function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
+        if not callable(function):
+            raise TypeError(f"named_scope decorates a function, but got {function!r}")
+        name = self._name
+
+        def scoped(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
+            with named_scope(name):
+                return function(*args, **kwargs)
+
+        # Dynamo limits the graphs that it keeps for each code object.
+        scoped.__code__ = scoped.__code__.replace(co_name=getattr(function, "__name__", "scoped"))
+        return functools.wraps(function, updated=("__dict__",) if isinstance(function, types.FunctionType) else ())(
+            scoped
+        )
 
 
 class TpuProfilerConfig(_ExperimentalConfig):
@@ -20,9 +88,9 @@ class TpuProfilerConfig(_ExperimentalConfig):
     def __init__(
         self,
         *,
-        host_tracer_level: int = 2,
-        device_tracer_level: int = 1,
-        python_tracer_level: int = 0,
+        host_tracer_level: int = _profiling.DEFAULT_LEVELS["host_tracer_level"],
+        device_tracer_level: int = _profiling.DEFAULT_LEVELS["device_tracer_level"],
+        python_tracer_level: int = _profiling.DEFAULT_LEVELS["python_tracer_level"],
         run_dir: str | os.PathLike[str] | None = None,
         worker_rank: str | None = None,
         experimental_options: Mapping[str, int | bool | str] | None = None,

@@ -1,0 +1,35 @@
+"""Users' names for parts of a program. An op takes one from its thread, or in a traced graph from its node."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+_KEY = "tpu_named_scope"
+
+
+@contextlib.contextmanager
+def annotated(name: str) -> Iterator[None]:
+    """Labels the nodes that are traced within the block. Dynamo can follow it."""
+    # Other tracers copy annotations to their nodes only when asked.
+    copying = (
+        contextlib.nullcontext() if torch.compiler.is_dynamo_compiling() else torch.fx.traceback.preserve_node_meta()
+    )
+    with torch.fx.traceback.annotate({_KEY: _within_traced(name)}), copying:
+        yield
+
+
+def _within_traced(name: str) -> str:
+    outer = torch.fx.traceback.get_current_meta().get("custom", {}).get(_KEY)
+    return f"{outer}/{name}" if outer else name
+
+
+# What `torch.compiler.assume_constant_result` does, without its import of Dynamo.
+_within_traced._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def of_node(node: Any) -> str | None:
+    """Of an FX node."""
+    label: str | None = node.meta.get("custom", {}).get(_KEY)
+    return label
