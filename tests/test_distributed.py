@@ -48,6 +48,18 @@ def test_fusing(count):
     assert_passed(torchrun(count, "-m", "tests.ranks.fusing"))
 
 
+@pytest.mark.parametrize(
+    ("count", "cases"),
+    [(2, ["remote*"]), pytest.param(2, ["*"], marks=thorough), pytest.param(4, ["*"], marks=thorough)],
+)
+def test_kernels_over_a_mesh(count, cases):
+    assert_passed(*run_ranks(count, "-m", "tests.ranks.kernels", *cases))
+
+
+def test_a_mesh_follows_the_ranks_wherever_their_devices_lie(tmp_path):
+    assert_passed(*machine_with(2, tmp_path).run_slice("kernels", "positions*", TORCH_TPU_TOPOLOGY="2,1"))
+
+
 def test_faults():
     *survivors, killed = run_ranks(3, "-m", "tests.ranks.faults")
     assert_passed(*survivors)
@@ -97,6 +109,7 @@ def test_two_hosts(each, cases):
     "program",
     [
         ("collectives", "views*", "rooted", "broadcast*"),
+        pytest.param(("kernels", "whole*", "positions*", "fused*"), marks=thorough),
         pytest.param(("collectives",), marks=thorough),
         pytest.param(
             ("training", "two_dimensions_*", "ddp_fuse", "fsdp_spmd", "traced_sharding_compiled_spmd"), marks=thorough

@@ -1,16 +1,26 @@
 """torch.tpu.pallas, with kernels of our own and JAX's."""
 
+import base64
+import json
+import re
+
 import jax
 import jax.numpy as jnp
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from jax.experimental import pallas as pl
 from jax.experimental.pallas.ops.tpu import flash_attention, paged_attention
-from torch.tpu.pallas import jax_op
+from jax.interpreters import mlir
+from jaxlib.mlir import ir
+from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch.tpu.pallas import get_pallas_mesh, jax_op
 
 from systolic import _C, testing
+from systolic._distributed.groups import recording_fake_groups
 from systolic.recording import Recording
+from tests.ranks.kernels import ring_shift
 from tests.support import assert_same, compiled, counted, moved, needs_libtpu, programs_in
 
 
@@ -134,3 +144,76 @@ def test_libtpu_accepts_the_kernels():
     attention = [torch.empty(1, 2, 256, 128)] * 3
     for kernel, inputs in ((scaled_square, [torch.empty(16, 128)]), (flash, attention), (paged, paged_inputs())):
         assert torch.tpu.offline.compile(kernel, inputs, "v5e-1").fits
+
+
+@pytest.fixture
+def four_ranks():
+    torch.tpu.init()
+    dist.init_process_group("fake", rank=1, world_size=4, store=FakeStore())
+    yield
+    dist.destroy_process_group()
+
+
+def test_remote_copies_lower_to_one_program_for_the_slice(four_ranks):
+    shift, x = ring_shift(get_pallas_mesh("x")), torch.empty(8, 128, device="meta")
+    with recording_fake_groups():
+        recorded = _C.Recorded(lambda each: [shift(each[0].sin())], [x])
+        text = recorded.stablehlo(_C.PRINT_FOR_TPU)
+        with pytest.raises(RuntimeError, match="the host simulates it at each call"):
+            recorded.stablehlo(_C.PRINT_PLAIN)
+    assert recorded.device_count() == 4
+    calls = []
+    with mlir.make_ir_context():
+        module = ir.Module.parse(text)
+        assert module.operation.verify()
+        module.operation.walk(lambda each: calls.append(each) or ir.WalkResult.ADVANCE)
+        (call,) = (each for each in calls if each.name == "stablehlo.custom_call")
+        assert call.attributes["call_target_name"].value == "tpu_custom_call"
+        assert [str(each.type) for each in (*call.operands, *call.results)] == ["tensor<8x128xf32>"] * 2
+        assert call.parent.name == "sdy.manual_computation"
+        config = json.loads(call.attributes["backend_config"].value)["custom_call_config"]
+    assert (config["has_communication"], config["collective_id"]) == (True, 0)
+    body = base64.b64decode(config["body"])
+    assert b"enqueue_dma" in body
+    assert b"test_pallas" not in body, "the caller's lines would make the ranks' programs differ"
+    assert re.search(r'sdy.mesh @\w+ = <\["x"=4\]>', text)
+
+
+@needs_libtpu
+def test_libtpu_accepts_remote_copies(four_ranks):
+    assert torch.tpu.offline.compile(ring_shift(get_pallas_mesh("x")), [torch.empty(8, 128)], "v5e-4").fits
+
+
+def test_a_mesh_needs_a_job():
+    with pytest.raises(RuntimeError, match="init_process_group"):
+        get_pallas_mesh("x")
+
+
+def test_a_mesh_or_a_spec_that_makes_no_sense(four_ranks):
+    def doubled(x: jax.Array) -> jax.Array:
+        return 2 * x
+
+    mesh = get_pallas_mesh(("x", "y"), (2, 2))
+    assert [[each.id for each in row] for row in mesh.devices] == [[0, 1], [2, 3]]
+    for arguments, message in (
+        (("x", (3,)), "has 3 devices"),
+        ((("x", "y"),), "size for each"),
+        ((("x", "x"), (2, 2)), "distinct"),
+        (("x", None, dist.new_group([0, 1])), "all 4 ranks"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            get_pallas_mesh(*arguments)
+    for options, message in (
+        ({"mesh": None, "input_partition_specs": [("x",)]}, "need a mesh"),
+        ({"mesh": jax.make_mesh((1,), ("x",))}, "must come from"),
+        ({"input_partition_specs": [("z",)]}, "the mesh's axes"),
+        ({"input_partition_specs": ["x"]}, "a tuple for each array"),
+        ({"input_partition_specs": [(), ()]}, "but has 2"),
+        ({"input_partition_specs": [("x", "y")]}, "more dimensions"),
+        ({}, "needs output_partition_specs"),
+        ({"output_partition_specs": [(), ()]}, "1 results, but 2"),
+        ({"output_partition_specs": [("x",)]}, "evenly"),
+        ({"output_partition_specs": [()]}, "tpu_dist"),
+    ):
+        with pytest.raises((TypeError, ValueError, RuntimeError), match=message):
+            jax_op("tests::doubled", doubled, **{"mesh": mesh} | options)(torch.ones(3).to("tpu"))

@@ -74,6 +74,11 @@ static Val after_last_product(Builder *b, Val x) {
   return b->last_product ? v_barrier(b, VALS(x, b->last_product)).items[0] : x;
 }
 
+void builder_add_collective(Builder *b, Collective collective, int device_count) {
+  VECTOR_PUSH(b->collectives, collective);
+  b->device_count = device_count;
+}
+
 Val v_collective(Builder *b, Collective collective, ReplicaGroups groups, Val x) {
   REQUIRE_OR(ERR_INTERNAL, b, !b->region, "a collective lies within a branch or a loop");
   if (collective.kind == ALL_GATHER) x = after_last_product(b, x);
@@ -85,7 +90,6 @@ Val v_collective(Builder *b, Collective collective, ReplicaGroups groups, Val x)
   collective.dtype = result.dtype;
   collective.input_count = size_pin(b, shape_numel(b, val_shape(x)));
   collective.output_count = size_pin(b, shape_numel(b, result.shape));
-  VECTOR_PUSH(b->collectives, collective);
-  b->device_count = groups.device_count;
+  builder_add_collective(b, collective, groups.device_count);
   return y;
 }

@@ -28,6 +28,9 @@ typedef struct Collective {
   int64_t input_count, output_count;
 } Collective;
 
+// Lists one that the caller has emitted, such as a kernel that communicates. Only one that the host runs needs a kind.
+void builder_add_collective(Builder *b, Collective collective, int device_count);
+
 Val v_combine_by(Builder *b, ReduceKind reduction, Val x, Val y);
 // Its reduction must not be bitwise.
 Val v_collective(Builder *b, Collective collective, ReplicaGroups groups, Val x);

@@ -6,6 +6,7 @@
 #include "base/arena.h"
 #include "base/map.h"
 #include "base/memory.h"
+#include "hlo/collective.h"
 #include "ops/args.h"
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
@@ -57,7 +58,18 @@ static Val lower_call_kernel(Builder *b, Args *args) {
              b, &(Instruction){"func.call", callee, {given.count, operands}, {0}, kernel->result_count, types}));
 }
 
+// As with any collective, its numbers are the group, the rank and the timeout.
+static Val lower_call_mesh_kernel(Builder *b, Args *args) {
+  const char *description = builder_format(b, "%s", arg_string(args, 2));
+  Collective collective = {.source = arg_source(args, 4), .description = description};
+  builder_add_collective(b, collective, (int)arg_int(args, 3));
+  return lower_call_kernel(b, args);
+}
+
 const OpDef user_kernel_ops[] = {
     {"_call_kernel", lower_call_kernel, .schema = "(Tensor[] inputs, str name) -> Tensor[]"},
+    {"_call_mesh_kernel", lower_call_mesh_kernel,
+     .schema = "(Tensor[] inputs, str name, str description, int device_count, Scalar group, Scalar rank, Scalar "
+               "timeout) -> Tensor[]"},
     {0},
 };

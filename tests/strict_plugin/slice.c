@@ -37,6 +37,9 @@ Peers slice_peers(const char *text, size_t length) {
       row = 0;
     }
   }
+  // Within a mesh, the partitioner may add any collective.
+  static const char mesh[] = "sdy.manual_computation";
+  if (memmem(text, length, mesh, strlen(mesh))) memset(&peers, 0xff, sizeof peers);
   return peers;
 }
 

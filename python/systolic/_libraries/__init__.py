@@ -14,6 +14,8 @@ _ADAPTERS = {
     "transformers.trainer": ("checkpoints", "adapt_trainer"),
     "accelerate.checkpointing": ("checkpoints", "adapt_accelerate"),
     "torch.distributed.fsdp._fully_shard._fsdp_collectives": ("fsdp", "adapt_collectives"),
+    "tokamax._src.ops.op": ("kernels", "adapt_tokamax"),
+    "helion.runtime": ("kernels", "adapt_helion"),
 }
 
 

@@ -14,6 +14,7 @@ from jax.interpreters import mlir
 from jaxlib.mlir import ir
 
 from systolic import _C, _runtime
+from systolic.tpu.pallas import _chip
 
 # Left to itself, JAX would open the TPU that this process holds, as soon as a kernel made a constant.
 if not jax.config.jax_platforms:  # type: ignore[attr-defined]
@@ -36,27 +37,39 @@ class Traced:
     def __init__(self, title: str, function: Callable[..., Any], arguments: Sequence[ArrayType]) -> None:
         self._title, self._function = title, function
         self._arguments = [jax.ShapeDtypeStruct(shape, self._jax_dtype(dtype)) for shape, dtype in arguments]
-        returned = jax.eval_shape(function, *self._arguments)
+        with _chip.tracing():
+            returned = jax.eval_shape(function, *self._arguments)
         self.is_one_array = isinstance(returned, jax.ShapeDtypeStruct)
         self.results = [ArrayType(each.shape, getattr(torch, each.dtype.name)) for each in jax.tree.leaves(returned)]
         self._name: str | None = None
+
+    def call(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """Records it as one op."""
+        return list(torch.ops.tpu._call_kernel(tensors, self.define()))
 
     def define(self) -> str:
         """Hands it to the core, and returns its name there."""
         if self._name is None:
             on_host = _runtime.choice().kind == "host"
-            forms = [self._form("cpu") if on_host else (None, "it is not lowered for the host"), self._form("tpu")]
-            if forms[1][0] is None and forms[0][0] is None:
+            forms = [self._host_form() if on_host else (None, "it is not lowered for the host"), self._form("tpu")]
+            if forms[1][0] is None and forms[0][0] is None and not self._runs_without_form():
                 raise RuntimeError(forms[not on_host][1])
             if forms[1][0] is None:
                 warnings.warn(f"{forms[1][1]}\nIt runs on the host all the same.", stacklevel=1)
             # A TPU machine and a host that warms its cache must agree on the name.
-            name = "kernel_" + hashlib.blake2b((forms[1][0] or forms[0][0] or "").encode(), digest_size=16).hexdigest()
+            identity = forms[1][0] or forms[0][0] or f"{forms[1][1]} {self._arguments}"
+            name = "kernel_" + hashlib.blake2b(identity.encode(), digest_size=16).hexdigest()
             named = [(text and text.replace(_UNNAMED, name), refusal) for text, refusal in forms]
             results = [torch.empty(shape, dtype=dtype, device="meta") for shape, dtype in self.results]
             _C.define_kernel(name, *named[0], *named[1], results)
             self._name = name
         return self._name
+
+    def _host_form(self) -> tuple[str | None, str]:
+        return self._form("cpu")
+
+    def _runs_without_form(self) -> bool:
+        return False
 
     def _jax_dtype(self, dtype: torch.dtype) -> Any:
         own = jax.numpy.dtype(str(dtype).removeprefix("torch."))
@@ -68,7 +81,7 @@ class Traced:
         """Its functions, or else why there are none."""
         interpreting = pallas_tpu.force_tpu_interpret_mode(True) if platform == "cpu" else contextlib.nullcontext()  # type: ignore[arg-type]
         try:
-            with interpreting:
+            with _chip.tracing(), interpreting:
                 # A function of its own, or JAX would reuse the other platform's trace.
                 jitted = jax.jit(functools.partial(self._function), keep_unused=True)
                 module = jitted.trace(*self._arguments).lower(lowering_platforms=(platform,)).as_text()

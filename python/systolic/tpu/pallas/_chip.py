@@ -1,0 +1,42 @@
+"""Tells JAX, which has opened no TPU, which generation it traces for. Kernels choose their blocks by that."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+
+import jax
+from jax._src import config
+from jax._src.pallas.mosaic import tpu_info
+
+from systolic import _chips, _env, _runtime, tpu
+
+
+@functools.cache
+def _device() -> jax.sharding.AbstractDevice:
+    """This machine's, or else the first in TORCH_TPU_CHECK_TARGET, or else the oldest."""
+    if _runtime.choice().kind == "tpu":
+        name = tpu.get_device_name()
+    else:
+        family = (_env.text("TORCH_TPU_CHECK_TARGET") or "").partition("-")[0].strip()
+        chips = [chip for chip in _chips.CHIPS if chip.target and chip.target.partition("-")[0] == family]
+        name = (chips or _chips.CHIPS)[0].name
+    kind = {"TPU v7": "TPU7x", "TPU v8t": "TPU8t", "TPU v8i": "TPU8i"}.get(name, name)
+    return jax.sharding.AbstractDevice(kind, 2 if name == "TPU v5p" else 1, "tpu")
+
+
+def _info() -> tpu_info.TpuInfo:
+    with tracing():
+        return tpu_info.get_tpu_info()  # type: ignore[no-any-return]
+
+
+@contextlib.contextmanager
+def tracing() -> Iterator[None]:
+    """For whatever traces or lowers a user's function."""
+    # Within a shard_map JAX asks the mesh's devices instead, which are stand-ins on the CPU.
+    tpu_info.registry.setdefault("cpu", _info)
+    with (
+        jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=_device())),
+        # A Mosaic kernel would hold the lines of its first caller, which differ between ranks and between scripts.
+        config.include_full_tracebacks_in_locations(False),
+    ):
+        yield
