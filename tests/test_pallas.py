@@ -18,7 +18,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.tpu.pallas import get_pallas_mesh, jax_op
 
 from systolic import _C, testing
-from systolic._distributed.groups import recording_fake_groups
+from systolic._offline import tracing
 from systolic.recording import Recording
 from tests.ranks.kernels import ring_shift
 from tests.support import assert_same, compiled, counted, moved, needs_libtpu, programs_in
@@ -148,7 +148,6 @@ def test_libtpu_accepts_the_kernels():
 
 @pytest.fixture
 def four_ranks():
-    torch.tpu.init()
     dist.init_process_group("fake", rank=1, world_size=4, store=FakeStore())
     yield
     dist.destroy_process_group()
@@ -156,11 +155,10 @@ def four_ranks():
 
 def test_remote_copies_lower_to_one_program_for_the_slice(four_ranks):
     shift, x = ring_shift(get_pallas_mesh("x")), torch.empty(8, 128, device="meta")
-    with recording_fake_groups():
-        recorded = _C.Recorded(lambda each: [shift(each[0].sin())], [x])
-        text = recorded.stablehlo(_C.PRINT_FOR_TPU)
-        with pytest.raises(RuntimeError, match="the host simulates it at each call"):
-            recorded.stablehlo(_C.PRINT_PLAIN)
+    recorded = tracing.trace(lambda x: shift(x.sin()), [x], {}).recorded
+    text = recorded.stablehlo(_C.PRINT_LOCATED)
+    with pytest.raises(RuntimeError, match="the host simulates it at each call"):
+        recorded.stablehlo(_C.PRINT_PLAIN)
     assert recorded.device_count() == 4
     calls = []
     with mlir.make_ir_context():

@@ -105,6 +105,7 @@ def recording_fake_groups() -> Iterator[None]:
     fakes = [group for group in world.pg_map if "tpu:fake" in dist.get_backend_config(group)]
     with contextlib.ExitStack() as stack:
         for group in fakes:
+            _runtime.start()
             ranks, count = dist.get_process_group_ranks(group), dist.get_world_size()
             devices = replica_groups(ranks, {rank: rank for rank in range(count)}, count)
             backend = _C.Backend(group.rank(), ranks, devices, count, datetime.timedelta(), None, False)
