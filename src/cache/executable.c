@@ -10,6 +10,7 @@
 #include "base/pool.h"
 #include "cache/build.h"
 #include "cache/remote.h"
+#include "hlo/label.h"
 #include "pjrt/program.h"
 
 struct Executable {
@@ -103,9 +104,9 @@ Executable *executable_request_with(Text *stablehlo, TpuForms *for_tpu, const Co
   const CheckSettings *checks = check_settings();
   Fingerprint key = checks->fingerprint;
   hash_fingerprint(&key, compile_options_fingerprint(options));
-  hash_bytes(&key, stablehlo->data, stablehlo->length);
+  hash_unlabelled(&key, stablehlo);
   for (const Text *form = for_tpu->by_sparse_cores; form <= for_tpu->by_sparse_cores + MOST_SPARSE_CORES; form++)
-    if (form->length) hash_bytes(&key, form->data, form->length);
+    if (form->length) hash_unlabelled(&key, form);
 
   pthread_mutex_lock(&mutex);
   Executable *executable = map_get(&alive, key);

@@ -69,7 +69,7 @@ struct Instr {
   Region *owner;  // NULL in the function's body
   Instr *older;   // in the same region
   int number;     // given by the printer, from 1
-  const char *op_name;
+  const char *op_name, *label;
   int site;
   bool donated;
   Vals members;  // if its result is an XLA tuple, values of the types within that
@@ -81,7 +81,7 @@ struct Builder {
   Target target;
   Precision precision;
   bool used_precision, offloads;
-  const char *op_name;
+  const char *op_name, *label;
   int site;
 
   VECTOR(SizeExpr *) sizes;

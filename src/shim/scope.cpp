@@ -72,7 +72,9 @@ static Scope scope_for(const Overrides &overrides) {
           overrides.gathers,
           at::globalContext().deterministicAlgorithms(),
           overrides.is_spmd,
-          (current_stream & kSparseStream) != 0};
+          (current_stream & kSparseStream) != 0,
+          0,
+          overrides.label};
 }
 
 Scope peek_scope() { return scope_for(current_overrides()); }

@@ -15,6 +15,8 @@ _ADAPTERS = {
     "accelerate.checkpointing": ("checkpoints", "adapt_accelerate"),
     "torch.distributed.fsdp._fully_shard._fsdp_collectives": ("fsdp", "adapt_collectives"),
     "torch.nn.attention.flex_attention": ("flex_attention", "adapt_flex_attention"),
+    "tokamax._src.ops.op": ("kernels", "adapt_tokamax"),
+    "helion.runtime": ("kernels", "adapt_helion"),
 }
 
 
