@@ -13,7 +13,6 @@ from benchmarks.generate import MODEL
 from benchmarks.places import CPU, FUSED, PLACES, STRICT, measure_in_new_process
 from benchmarks.timing import WARM_UP_ROUNDS, print_table, ratio, seconds_for, turns
 
-
 PROMPT = "The keeper climbed the ninety steps and"
 NEW_TOKENS = 16
 STEADY_CALLS = 3

@@ -34,7 +34,10 @@ def generator(place: Place) -> Callable[..., list[int]]:
 def report(title: str, seconds: dict[str, list[float]], count: int, baselines: list[str]) -> None:
     print(f"  {title}")
     print_table({name: [time / count for time in times] for name, times in seconds.items()}, "ms", baselines)
-    print("  Tokens a second:", ", ".join(f"{name} {count / statistics.median(each):.1f}" for name, each in seconds.items()))
+    print(
+        "  Tokens a second:",
+        ", ".join(f"{name} {count / statistics.median(each):.1f}" for name, each in seconds.items()),
+    )
 
 
 def on_unseen_lengths(generate: Callable[..., list[int]]) -> Callable[[], object]:

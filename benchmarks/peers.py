@@ -63,7 +63,9 @@ def in_own_process(name: str, make: Callable[..., Callable[..., Any]], *settings
     command = [python, "-m", __name__, name, make.__module__, make.__name__, json.dumps(settings)]
     with (
         tempfile.TemporaryFile("w+") as log,
-        subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, text=True) as process,
+        subprocess.Popen(
+            command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, text=True
+        ) as process,
     ):
 
         def call(*arguments: Any) -> Any:

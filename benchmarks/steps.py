@@ -55,7 +55,9 @@ def measure(workload: str, rounds: int) -> dict[str, list[float]]:
         seconds = interleave({name: functools.partial(contenders[name], counts[name]) for name in counts}, rounds)
         each_step = {name: [time / counts[name] for time in times] for name, times in seconds.items()}
         print_table(each_step, "ms", [JAX_HERE, JAX, COMPILED])
-        strict, fused = (statistics.median(memory.added_bytes(contenders[name]) for _ in range(5)) for name in (STRICT, FUSED))
+        strict, fused = (
+            statistics.median(memory.added_bytes(contenders[name]) for _ in range(5)) for name in (STRICT, FUSED)
+        )
         print(f"  Memory that a step adds: {fused / 1e6:.2f} MB in DeferAndFuse, {strict / 1e6:.2f} MB in Strict")
     return each_step
 

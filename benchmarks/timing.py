@@ -20,7 +20,9 @@ def turns(names: Sequence[str], rounds: int) -> Iterator[str]:
         yield from reversed(names) if number % 2 else names
 
 
-def interleave(contenders: Mapping[str, Callable[[], object]], rounds: int, warm_up: int = WARM_UP_ROUNDS) -> dict[str, list[float]]:
+def interleave(
+    contenders: Mapping[str, Callable[[], object]], rounds: int, warm_up: int = WARM_UP_ROUNDS
+) -> dict[str, list[float]]:
     """Each contender's seconds in each round. A contender waits for its own work before it returns."""
     seconds: dict[str, list[float]] = {name: [] for name in contenders}
     for name in turns(list(contenders), warm_up + rounds):

@@ -3,6 +3,7 @@
 import contextlib
 import importlib.util
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -78,3 +79,8 @@ def assert_one_native_call(function, *arguments):
 def programs_in(explanation):
     """The text of each new program."""
     return [entry.stablehlo for entry in explanation.entries if entry.stablehlo]
+
+
+def donors_in(stablehlo):
+    """The type of each donated parameter."""
+    return re.findall(r"tensor<(\w+)> \{(?:jax.buffer_donor|tf.aliasing_output)", stablehlo)

@@ -10,7 +10,16 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from systolic import testing
-from tests.support import assert_one_native_call, assert_same, compiled, counted, moved, programs_in, run_python
+from tests.support import (
+    assert_one_native_call,
+    assert_same,
+    compiled,
+    counted,
+    donors_in,
+    moved,
+    programs_in,
+    run_python,
+)
 
 pytestmark = pytest.mark.usefixtures("fresh_dynamo")
 
@@ -68,7 +77,7 @@ def test_changed_inputs_are_donated():
             arguments = torch.tensor([index]), torch.randn(1, 32)
             assert_same(step(cache, *moved(arguments)), write(expected, *arguments))
             snapshot = (cache.clone(), expected.clone()) if index == 3 else snapshot
-    assert "jax.buffer_donor" in programs_in(explanation)[0]
+    assert donors_in(programs_in(explanation)[0])
     assert_same((cache, view, snapshot[0]), (expected, expected[3], snapshot[1]))
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 
-from tests.support import assert_same, compiled, counted, moved
+from tests.support import assert_same, compiled, counted, donors_in, moved
 
 pytestmark = pytest.mark.usefixtures("fresh_dynamo")
 
@@ -72,5 +72,5 @@ def test_generate_with_a_static_cache_compiles_its_decode_step_once():
             assert_same(model.generate(prompt.to("tpu"), cache_implementation="static", **settings), expected)
     in_graphs = [entry for entry in explanation.entries if entry.reason == "compile_mode_execution"]
     (program,) = [entry for entry in in_graphs if entry.kind == "compile"]
-    assert program.stablehlo.count("jax.buffer_donor") >= 2 * model.config.n_layer
+    assert len(donors_in(program.stablehlo)) >= 2 * model.config.n_layer
     assert len(in_graphs) == 1 + 2 * 11

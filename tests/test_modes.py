@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from systolic import testing
-from tests.support import counted, run_python
+from tests.support import counted, donors_in, run_python
 
 Mode = torch.tpu.EagerMode
 
@@ -135,7 +135,7 @@ def test_an_input_is_donated_only_when_nothing_else_refers_to_it(mode):
     def donates(x):
         with torch.tpu.explain() as explanation:
             x.add_(1).cpu()
-        return "jax.buffer_donor" in explanation.entries[0].stablehlo
+        return bool(donors_in(explanation.entries[0].stablehlo))
 
     x = torch.zeros(6).to("tpu")
     kept = x.clone()

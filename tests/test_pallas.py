@@ -21,7 +21,7 @@ from systolic import _C, testing
 from systolic._offline import tracing
 from systolic.recording import Recording
 from tests.ranks.kernels import ring_shift
-from tests.support import assert_same, compiled, counted, moved, needs_libtpu, programs_in
+from tests.support import assert_same, compiled, counted, donors_in, moved, needs_libtpu, programs_in
 
 
 def blockwise(kernel, *arrays, rows=8):
@@ -92,7 +92,7 @@ def test_donation_and_several_results(mode, fresh_dynamo):
     with torch.tpu.explain() as explanation:
         actual = moved(update(*moved((torch.zeros(5, 3), torch.arange(3.0))), 1 + mode.value), "cpu")
     assert (actual[0][1 + mode.value].tolist(), actual[0].sum(), actual[1]) == ([0, 1, 2], 3, 2)
-    assert "tensor<5x3xf32> {jax.buffer_donor" in "".join(programs_in(explanation))
+    assert "5x3xf32" in donors_in("".join(programs_in(explanation)))
 
 
 def test_jaxs_flash_attention():

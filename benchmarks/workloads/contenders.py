@@ -24,7 +24,9 @@ def torch_step(place: Place, name: str) -> Step:
             result.backward()
             update()
             optimizer.zero_grad()
-        place.wait()
+        # Reading the result waits for the rest, but PyTorch/XLA would leave a cache's update pending.
+        if optimizer or place.device == "xla":
+            place.wait()
         return result.detach().cpu().flatten().tolist()
 
     return step

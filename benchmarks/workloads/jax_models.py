@@ -75,13 +75,17 @@ def llama_hidden(sizes: spec.LlamaSizes, weights: Tree, buffers: Tree, x: Array,
     return rms_norm(weights, "norm", x)
 
 
-def llama_training(hidden: Model, weights: Tree, buffers: Tree, tokens: Array, positions: Array, targets: Array) -> Array:
+def llama_training(
+    hidden: Model, weights: Tree, buffers: Tree, tokens: Array, positions: Array, targets: Array
+) -> Array:
     logits = linear(weights, "head", hidden(weights, buffers, weights["embedding.weight"][tokens], positions))
     return cross_entropy(logits.astype(jnp.float32), targets)
 
 
 def llama_serving(hidden: Model, weights: Tree, buffers: Tree, tokens: Array, positions: Array) -> Array:
-    return linear(weights, "head", hidden(weights, buffers, weights["embedding.weight"][tokens], positions)[:, -1]).max(-1)
+    return linear(weights, "head", hidden(weights, buffers, weights["embedding.weight"][tokens], positions)[:, -1]).max(
+        -1
+    )
 
 
 def llama_attribution(hidden: Model, weights: Tree, buffers: Tree, tokens: Array, positions: Array) -> Array:
@@ -154,7 +158,11 @@ def sgd(weights: Tree, gradients: Tree, memory: dict[str, Any]) -> tuple[Tree, d
 def _model_for(module: nn.Module) -> Model:
     if not isinstance(module, spec.Llama):
         return {spec.Chain: chain, spec.Mlp: mlp, spec.Experts: experts, spec.ResNet: resnet}[type(module)]
-    uses = {spec.LlamaTraining: llama_training, spec.LlamaServing: llama_serving, spec.LlamaAttribution: llama_attribution}
+    uses = {
+        spec.LlamaTraining: llama_training,
+        spec.LlamaServing: llama_serving,
+        spec.LlamaAttribution: llama_attribution,
+    }
     return functools.partial(uses[type(module)], functools.partial(llama_hidden, module.sizes))
 
 
@@ -193,5 +201,8 @@ def arguments_for(workload: spec.Workload) -> tuple[Any, Any]:
         return buffers, (weights, inputs)
     memory = {"mean": jax.tree.map(torch.zeros_like, weights)}
     if workload.optimizer == "adam":
-        memory |= {"variance": jax.tree.map(torch.zeros_like, weights), "step": inputs[0].new_zeros((), dtype=torch.int32)}
+        memory |= {
+            "variance": jax.tree.map(torch.zeros_like, weights),
+            "step": inputs[0].new_zeros((), dtype=torch.int32),
+        }
     return (weights, buffers, memory), inputs

@@ -69,7 +69,8 @@ class LlamaLayer(nn.Module):
     def forward(self, x: Tensor, positions: Tensor) -> Tensor:
         normed = self.attention_norm(x)
         query, key, value = (
-            each(normed).unflatten(-1, (-1, self.features)).transpose(1, 2) for each in (self.query, self.key, self.value)
+            each(normed).unflatten(-1, (-1, self.features)).transpose(1, 2)
+            for each in (self.query, self.key, self.value)
         )
         query, key, mask = rotate(query, positions), rotate(key, positions), None
         if self.keys is not None:

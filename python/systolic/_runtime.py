@@ -12,7 +12,7 @@ from pathlib import Path
 
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from systolic import _C, _cache, _env, _explain, _hardware, _platform
+from systolic import _C, _cache, _env, _hardware, _platform
 
 _HOST_NOTICE = (
     'Systolic: device "tpu" is running on this machine\'s CPU, through XLA, because {reason}. '
@@ -31,7 +31,7 @@ def prepare(choice: _platform.Choice) -> None:
     """Reads what must be known before the start."""
     global _choice, _deferred_error
     _choice = choice
-    local_rank()
+    adopt_local_rank()
     try:
         blocks = _env.flag("TORCH_TPU_LAUNCH_BLOCKING", False)
         fuses = _env.flag("TORCH_TPU_DEFER_AND_FUSE", False)
@@ -41,8 +41,8 @@ def prepare(choice: _platform.Choice) -> None:
         _C.set_default_mode(_C.MODE_DEBUG if blocks else _C.MODE_FUSE if fuses else _C.MODE_STRICT)
 
 
-def local_rank() -> int:
-    """A script written for CUDA selects this index, so it means the process's device too, as 0 does."""
+def adopt_local_rank() -> int:
+    """A script written for CUDA selects this index, so it means the process's device too. It may be set late."""
     given = _env.text("LOCAL_RANK") or ""
     rank = int(given) if given.isdecimal() and int(given) <= _LAST_DEVICE_INDEX else 0
     _C.set_device_alias(rank)
@@ -61,6 +61,8 @@ def start(*, announces: bool = True) -> None:
             return
         if _deferred_error is not None:
             raise _deferred_error
+        from systolic import _explain
+
         _explain.read_environment()
         tpus = _hardware.usable_tpus() if _choice.kind == "tpu" else []
         plugin = _platform.plugin_path(_choice)

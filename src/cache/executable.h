@@ -47,6 +47,10 @@ ExecutableSource executable_source(const Executable *executable);
 double executable_seconds(const Executable *executable);
 // Valid once failed.
 const Error *executable_error(const Executable *executable);
+// A copy of that, or NULL unless it has failed.
+MUST_USE static inline Error *executable_failure(const Executable *executable) {
+  return executable_state(executable) == EXECUTABLE_FAILED ? error_copy(executable_error(executable)) : NULL;
+}
 
 // The listener is called with no lock held, each time that an executable leaves the compiling state: on a pool thread,
 // or on the caller's for work that executables_shutdown fails.

@@ -129,19 +129,21 @@ static void make_inputs_plain(const NodeVector *cut, const CompileOptions *optio
   values_release(&odd);
 }
 
-static void flatten(const NodeVector *cut, const CompileOptions *options) {
+// Returns whether all ranks share the program.
+static bool flatten(const NodeVector *cut, const CompileOptions *options) {
   bool is_shared = communicates(cut);
   if (is_shared) make_inputs_plain(cut, options);
   subgraph_fill(&subgraph, 0, NULL, cut);
   choose_outputs(cut);
   subgraph_seal(&subgraph, is_shared ? cut->items[0]->sequence : 0);
+  return is_shared;
 }
 
 static void cut_nodes(const Scope *scope, CutReason reason) {
   if (!nodes.count) return;
+  bool is_shared = flatten(&nodes, scope->options);
   bool can_bypass = scope->mode == MODE_FUSE && !scope->is_deterministic && reason != CUT_RECORDING &&
-                    !check_is_enabled() && !communicates(&nodes);
-  flatten(&nodes, scope->options);
+                    !check_is_enabled() && !is_shared;
   bool is_launched = launch(&(Request){scope->options, reason, can_bypass ? is_worth_bypassing : NULL});
   // Oldest first, so that no node is freed as dead before its own turn.
   for (int n = 0; n < nodes.count; n++) {

@@ -108,7 +108,7 @@ typedef enum {
 } CutReason;
 const char *cut_reason_name(CutReason reason);
 
-// Launches everything that is pending, without waiting.
+// Launches everything that is pending, without waiting. Under a recorder, only a synchronization does.
 MUST_USE Error *graph_flush(const Scope *scope, CutReason reason);
 // Also waits, and raises the errors that have not been raised yet.
 MUST_USE Error *graph_synchronize(const Scope *scope);

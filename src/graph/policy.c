@@ -118,6 +118,7 @@ Error *graph_end_op(const Scope *scope) {
 }
 
 Error *graph_flush(const Scope *scope, CutReason reason) {
+  if (scope->recorder && reason != CUT_SYNCHRONIZE) return NULL;
   TRY(graph_enter());
   int64_t queued_before = queue_count();
   // A model that is compiled block by block takes many graphs to one step.

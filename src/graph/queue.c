@@ -137,8 +137,7 @@ static void end_span(void *span) { timeline_end((SpanId)span); }
 // Runs without the lock.
 static Error *execute(Launch *launch) {
   Program *program = launch->program;
-  if (executable_state(program->executable) == EXECUTABLE_FAILED)
-    return error_copy(executable_error(program->executable));
+  TRY(executable_failure(program->executable));
   int count = launch->input_count;
   if (program->word_count) {
     TRY(send_words(program, launch->words));
@@ -188,8 +187,7 @@ static Error *execute_once_there_is_room(Launch *launch) {
 // Takes the error, which has kept the launch from starting.
 static Error *attend(Launch *launch, Error *error) {
   const Program *program = launch->program;
-  if (!error && executable_state(program->executable) == EXECUTABLE_FAILED)
-    error = error_copy(executable_error(program->executable));
+  if (!error) error = executable_failure(program->executable);
   if (!error) error = meeting_open(launch->meeting);
   if (!error) error = execute_once_there_is_room(launch);
   bool has_started = !error;

@@ -1,63 +1,77 @@
 #include "graph/repeats.h"
 
-#include <stdbool.h>
-#include <string.h>
+// Short periods are taken several at a time, lest a launch cost more than it fuses. The shortest are loops of a few
+// cheap ops, which also compile quickly.
+enum { SHORTEST_BLOCK = 16, TIGHT_PERIOD = 8, TIGHT_BLOCK = 64 };
 
-#include "base/memory.h"
+// Each signature is shifted out of a context after SHORTEST_BLOCK ops.
+enum { CONTEXT_SHIFT = 64 / SHORTEST_BLOCK };
 
-static int64_t sequence_of(const Repeats *repeats, int64_t op) {
-  return repeats->sequences[op % (2 * REPEATS_LONGEST)];
+static RepeatedOp *op_at(Repeats *repeats, int64_t op) { return &repeats->ops[op & (2 * REPEATS_LONGEST - 1)]; }
+
+static int block_for(int period) {
+  int shortest = period < TIGHT_PERIOD ? TIGHT_BLOCK : SHORTEST_BLOCK;
+  return (shortest + period - 1) / period * period;
 }
 
-// Short periods are taken several at a time, lest a launch cost more than it fuses.
-static int block_for(int period) { return (REPEATS_SHORTEST_BLOCK + period - 1) / period * period; }
+static bool repeats_at(Repeats *repeats, int64_t op, int period) {
+  return op_at(repeats, op)->signature == op_at(repeats, op - period)->signature;
+}
 
-// Returns whether any period could be due, which spares most ops the search.
-static bool extend_runs(Repeats *repeats, uint32_t signature) {
-  const uint32_t *restrict earlier = repeats->signatures + repeats->newest;
-  int32_t *restrict runs = repeats->runs;
-  int32_t due = 0;
-  for (int32_t i = 0; i < REPEATS_LONGEST; i++) {
-    runs[i] = earlier[i] == signature ? (runs[i] < INT16_MAX ? runs[i] + 1 : runs[i]) : 0;
-    due |= runs[i] > i && runs[i] >= REPEATS_SHORTEST_BLOCK;
+// Oldest first, since the newest are known to agree.
+static bool has_two_blocks(Repeats *repeats, int period) {
+  int64_t first = repeats->count - 2 * (int64_t)block_for(period);
+  if (first < repeats->cut_until) return false;
+  for (int64_t op = first + period; op < repeats->count; op++)
+    if (!repeats_at(repeats, op, period)) return false;
+  return true;
+}
+
+// Only an op with the newest one's context can lie a period before it. Returns 0 if there is none.
+static int find_period(Repeats *repeats) {
+  const RepeatedOp *newest = op_at(repeats, repeats->count - 1);
+  for (int64_t after = newest->same_bucket; after && repeats->count - after <= REPEATS_LONGEST;) {
+    const RepeatedOp *earlier = op_at(repeats, after - 1);
+    int period = (int)(repeats->count - after);
+    if (earlier->context == newest->context && has_two_blocks(repeats, period)) return period;
+    // Within a tight loop, every multiple of its period would pass for a longer one.
+    if (earlier->context == newest->context && period < TIGHT_PERIOD) return 0;
+    after = earlier->same_bucket;
   }
-  repeats->newest = (repeats->newest + REPEATS_LONGEST - 1) % REPEATS_LONGEST;
-  repeats->signatures[repeats->newest] = repeats->signatures[repeats->newest + REPEATS_LONGEST] = signature;
-  return due;
+  return 0;
 }
 
-static bool has_two_blocks(const Repeats *repeats, int period) {
-  int64_t span = 2 * (int64_t)block_for(period);
-  return repeats->runs[period - 1] + period >= span && repeats->count - span >= repeats->cut_until;
+static void append(Repeats *repeats, uint64_t signature, int64_t sequence) {
+  uint64_t context = (op_at(repeats, repeats->count - 1)->context << CONTEXT_SHIFT) + signature;
+  int64_t *bucket = &repeats->buckets[(context >> 56) % REPEATS_LONGEST];
+  *op_at(repeats, repeats->count) = (RepeatedOp){signature, sequence, context, *bucket};
+  *bucket = ++repeats->count;
 }
 
 int repeats_add(Repeats *repeats, uint64_t signature, int64_t sequence, int64_t boundaries[REPEATS_MOST_CUTS]) {
-  repeats->sequences[repeats->count++ % (2 * REPEATS_LONGEST)] = sequence;
-  // No signature is zero, which marks an empty place.
-  bool may_be_due = extend_runs(repeats, (uint32_t)(signature ^ signature >> 32) | 1);
-
+  append(repeats, signature, sequence);
   int count = 0;
-  if (repeats->block && repeats->count < repeats->block_end + repeats->block) return 0;
-  if (!repeats->block) {
-    int period = 1;
-    while (may_be_due && period <= REPEATS_LONGEST && !has_two_blocks(repeats, period)) period++;
-    if (!may_be_due || period > REPEATS_LONGEST) return 0;
-    repeats->period = period;
-    repeats->block = block_for(period);
+  if (repeats->block) {
+    repeats->has_strayed |= !repeats_at(repeats, repeats->count - 1, repeats->period);
+    if (repeats->count < repeats->block_end + repeats->block) return 0;
+  } else {
+    repeats->period = find_period(repeats);
+    if (!repeats->period) return 0;
+    repeats->block = block_for(repeats->period);
     repeats->block_end = repeats->count - repeats->block;
-    boundaries[count++] = sequence_of(repeats, repeats->block_end - repeats->block);
+    repeats->has_strayed = false;
+    boundaries[count++] = op_at(repeats, repeats->block_end - repeats->block)->sequence;
   }
-  boundaries[count++] = sequence_of(repeats, repeats->block_end);
+  boundaries[count++] = op_at(repeats, repeats->block_end)->sequence;
   repeats->cut_until = repeats->block_end;
   repeats->block_end = repeats->count;
-  if (repeats->runs[repeats->period - 1] < repeats->block) repeats->block = 0;
+  if (repeats->has_strayed) repeats->block = 0;
   return count;
 }
 
 int64_t repeats_reset(Repeats *repeats) {
-  if (!repeats->count) return 0;
   bool awaits_cut = repeats->block && repeats->count > repeats->block_end;
-  int64_t boundary = awaits_cut ? sequence_of(repeats, repeats->block_end) : 0;
-  memset(repeats, 0, sizeof *repeats);
-  return boundary;
+  repeats->block = 0;
+  repeats->cut_until = repeats->count;
+  return awaits_cut ? op_at(repeats, repeats->block_end)->sequence : 0;
 }

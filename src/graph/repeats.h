@@ -4,21 +4,26 @@
 // and the first can be cut too although it is recognized only after the second.
 #pragma once
 
+#include <stdbool.h>
 #include <stdint.h>
 
-enum { REPEATS_LONGEST = 256, REPEATS_SHORTEST_BLOCK = 16, REPEATS_MOST_CUTS = 2 };
+enum { REPEATS_LONGEST = 256, REPEATS_MOST_CUTS = 2 };
 
-// All zeros is an empty history.
+typedef struct {
+  uint64_t signature;
+  int64_t sequence;
+  uint64_t context;     // a hash of its signature and those just before it
+  int64_t same_bucket;  // 1 + the latest op before it whose context fell in the same bucket, or 0
+} RepeatedOp;
+
+// All zeros is an empty history. Ops are numbered by count, which only grows.
 typedef struct {
   int64_t count;
-  // Newest first from signatures[newest], each stored twice so that a window never wraps.
-  uint32_t signatures[2 * REPEATS_LONGEST];
-  int newest;
-  // runs[i] counts how many of the latest ops in a row equal the op i + 1 before them.
-  int32_t runs[REPEATS_LONGEST];
-  int64_t sequences[2 * REPEATS_LONGEST];
+  RepeatedOp ops[2 * REPEATS_LONGEST];
+  int64_t buckets[REPEATS_LONGEST];  // 1 + the latest op in each
   // The block being followed: its length in ops, its period, and the count at which the uncut one ended.
   int block, period;
+  bool has_strayed;
   int64_t block_end, cut_until;
 } Repeats;
 

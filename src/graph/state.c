@@ -202,7 +202,7 @@ Error *check_room_for(int64_t bytes) {
 
 Error *graph_wait_for_compile(Executable *executable) {
   TRY(graph_wait(has_compiled, executable));
-  return executable_state(executable) == EXECUTABLE_FAILED ? error_copy(executable_error(executable)) : NULL;
+  return executable_failure(executable);
 }
 
 Error *graph_settle_compiles(void) {

@@ -3,6 +3,7 @@
 
 #include <pthread.h>
 
+#include "base/recycler.h"
 #include "cache/executable.h"
 #include "graph/graph.h"
 #include "pjrt/target.h"
@@ -16,6 +17,7 @@ typedef struct {
   int transfers;       // threads that are using a buffer without the lock
   bool is_closed;      // the client is gone
   const Error *stuck;  // why the device is running a program that may never end, or NULL
+  Recycler recycler;   // for values, nodes and storages
 } GraphState;
 extern GraphState graph;
 // The runtime's settings, for a TPU. A chip that is NULL is taken to have no SparseCores.

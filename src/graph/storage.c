@@ -33,7 +33,7 @@ static void assign_address(Storage *storage) {
 }
 
 static Storage *storage_allocate(int64_t bytes, Value *value, Geometry *geometry, int64_t recorder) {
-  Storage *storage = mem_alloc(sizeof *storage);
+  Storage *storage = recycler_take(&graph.recycler, sizeof *storage);
   *storage = (Storage){bytes, value, geometry, recorder};
   assign_address(storage);
   return storage;
@@ -84,7 +84,7 @@ void storage_free(Storage *storage) {
   if (cursor == storage) cursor = storage->lower;
   storage->lower->higher = storage->higher;
   storage->higher->lower = storage->lower;
-  free(storage);
+  recycler_give(&graph.recycler, storage, sizeof *storage);
 }
 
 void storage_destroy(Storage *storage) {

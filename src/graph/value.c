@@ -1,7 +1,5 @@
 #include "graph/value.h"
 
-#include <string.h>
-
 #include "graph/births.h"
 #include "graph/state.h"
 
@@ -23,7 +21,7 @@ void failure_release(Failure *failure) {
 }
 
 Value *value_create(Form *form, DeviceBuffer *buffer) {
-  Value *value = mem_alloc(sizeof *value);
+  Value *value = recycler_take(&graph.recycler, sizeof *value);
   *value = (Value){.references = 1, .form = form};
   if (buffer) value_set_buffer(value, buffer);
   return value;
@@ -60,7 +58,7 @@ static void value_free(Value *value) {
   value_drop_buffer(value);
   form_release(value->form);
   failure_release(value->failure);
-  free(value);
+  recycler_give(&graph.recycler, value, sizeof *value);
 }
 
 void value_unhold(Value *value) {
@@ -87,14 +85,20 @@ static void drop_reference(Value *value, Node **dead) {
   *dead = node;
 }
 
+static size_t node_bytes(const Plan *plan) {
+  return sizeof(Node) + (size_t)(plan->input_count + plan->result_count) * sizeof(Value *) +
+         (size_t)plan->number_count * sizeof(Number);
+}
+
 // A work list rather than recursion, since chains of nodes can be very long.
 static void free_nodes(Node *dead) {
   while (dead) {
     Node *node = dead;
     dead = node->older;
     for (int i = 0; i < node->plan->input_count; i++) drop_reference(node->inputs[i], &dead);
-    plan_release(node->plan);
-    free(node);
+    Plan *plan = node->plan;
+    recycler_give(&graph.recycler, node, node_bytes(plan));
+    plan_release(plan);
   }
 }
 
@@ -105,13 +109,11 @@ void value_release(Value *value) {
 }
 
 Node *node_create(Plan *plan, Value *const *inputs, const Number *numbers, int64_t recorder) {
-  size_t pointer_bytes = (size_t)(plan->input_count + plan->result_count) * sizeof(Value *);
-  size_t number_bytes = (size_t)plan->number_count * sizeof(Number);
-  Node *node = mem_alloc(sizeof *node + pointer_bytes + number_bytes);
+  Node *node = recycler_take(&graph.recycler, node_bytes(plan));
   *node = (Node){plan_retain(plan), next_sequence++, recorder, .inputs = (Value **)(node + 1)};
   node->results = node->inputs + plan->input_count;
   node->numbers = (Number *)(node->results + plan->result_count);
-  if (number_bytes) memcpy(node->numbers, numbers, number_bytes);
+  for (int i = 0; i < plan->number_count; i++) node->numbers[i] = numbers[i];
   for (int i = 0; i < plan->input_count; i++) node->inputs[i] = value_retain(inputs[i]);
   for (int i = 0; i < plan->result_count; i++) {
     Value *result = node->results[i] = plan->results[i].geometry ? value_create(NULL, NULL) : NULL;

@@ -72,6 +72,7 @@ struct Instr {
   const char *op_name, *label;
   int site;
   bool donated;
+  int heir;      // of a donated parameter: 1 + the result that takes its memory, or 0 to let XLA choose
   Vals members;  // if its result is an XLA tuple, values of the types within that
 };
 
@@ -110,3 +111,6 @@ struct Builder {
 
 // Distinguishes the kinds of key in Builder.interned.
 enum { INTERNED_SIZE = 1, INTERNED_GUARD, INTERNED_INSTR, INTERNED_BINDING };
+
+// Sets the parameters' heirs (aliasing.c).
+void pair_donors(Builder *b, Vals results);

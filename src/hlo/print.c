@@ -41,7 +41,10 @@ static void print_declaration(Printer *p, Val x) {
   x->instr->number = ++p->numbered;
   text_format(p->out, "%%arg%d: ", x->instr->number);
   print_type(p, x);
-  if (x->instr->donated) text_append(p->out, " {jax.buffer_donor = true}");
+  if (x->instr->heir)
+    text_format(p->out, " {tf.aliasing_output = %d : i32}", x->instr->heir - 1);
+  else if (x->instr->donated)
+    text_append(p->out, " {jax.buffer_donor = true}");
 }
 
 static void print_use(Printer *p, Val x) {
@@ -160,6 +163,7 @@ static void print_module_name(const char *name, Text *out) {
 }
 
 void builder_print(Builder *b, const char *name, Vals results, Text *out) {
+  pair_donors(b, results);
   Val *returned = SCRATCH(b, Val, results.count + 1);
   for (int i = 0; i < results.count; i++) returned[i] = results.items[i];
   if (b->checks.count) returned[results.count++] = b->status;

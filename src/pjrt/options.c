@@ -26,8 +26,8 @@ enum { DEVICES_REPLICAS = 1, DEVICES_COMPUTATIONS = 2, DEVICES_OF_COMPUTATION = 
 enum { MAP_KEY = 1, MAP_VALUE = 2 };
 enum { OVERRIDE_STRING = 1 };
 
-// A program of a few dozen ops, such as one layer of a model.
-enum { SMALL_PROGRAM_BYTES = 65536 };
+// A program of one op, or of a few.
+enum { SMALL_PROGRAM_BYTES = 8192 };
 
 static const struct {
   const char *platform;  // NULL for all
@@ -46,7 +46,7 @@ static const struct {
     {"cpu", {"xla_cpu_use_xnnpack", "False"}, false},
     // Doubles the speed of transcendental functions with AVX-512, and changes nothing without it.
     {"cpu", {"xla_cpu_prefer_vector_width", "512"}, false},
-    // The older emitters compile small programs a quarter faster, but a whole training step up to twice as slowly.
+    // The older emitters compile small programs a quarter faster, but take ten seconds over a chain of 64 ops.
     {"cpu", {"xla_cpu_use_fusion_emitters", "False"}, true},
 };
 
@@ -189,7 +189,7 @@ void compile_options_encode(const CompileOptions *options, const CompileDestinat
   Text build = {0};
   int spanned = destination->slice ? compile_options_device_count(options) : 0;
   encode_devices(MAX(spanned, 1), spanned ? destination->slice : &destination->device_id, &build);
-  if (spanned || strcmp(destination->platform, "tpu") == 0) {
+  if (strcmp(destination->platform, "tpu") == 0) {
     // Collectives and Mosaic's remote copies need the first, and ragged_dot the second.
     proto_int(&build, BUILD_USE_SPMD, true);
     proto_int(&build, BUILD_USE_SHARDY, true);

@@ -31,6 +31,7 @@ Kind kind_of(c10::TypePtr type) {
 }
 
 Number number_of(const at::Scalar &scalar) {
+  if (scalar.type() == at::kLong) return number_int(scalar.toLong());
   if (scalar.isFloatingPoint()) return number_float(scalar.toDouble());
   if (scalar.isComplex()) return {DTYPE_C128, 0, scalar.toComplexDouble().real(), scalar.toComplexDouble().imag()};
   if (scalar.type() == at::kUInt64) return {DTYPE_U64, static_cast<int64_t>(scalar.toUInt64()), scalar.toDouble(), 0};
@@ -257,10 +258,9 @@ at::Tensor Kernel::join_in_groups(const Scope &scope, at::ArrayRef<c10::IValue> 
   return at::cat(groups, dim);
 }
 
-void Kernel::operator()(const c10::OperatorHandle &, c10::DispatchKeySet, torch::jit::Stack *stack) {
+Kernel::Outputs Kernel::run(at::ArrayRef<c10::IValue> arguments) const {
   Scope scope = current_scope();
   call_count_->fetch_add(1, std::memory_order_relaxed);
-  at::ArrayRef<c10::IValue> arguments = torch::jit::last(*stack, argument_count_);
   Outputs outputs;
   if ((op_->flags & JOINS) && !has_out_ && !scope.recorder && is_long_and_uniform(arguments[0].toListRef()))
     outputs.emplace_back(join_in_groups(scope, arguments[0].toListRef(), arguments[1].toInt()));
@@ -269,7 +269,11 @@ void Kernel::operator()(const c10::OperatorHandle &, c10::DispatchKeySet, torch:
   for (size_t item = 0, count = is_foreach_ ? foreach_length(arguments) : 0; item < count; item++)
     call(scope, arguments, static_cast<int>(item), outputs);
   end_op(scope);
+  return outputs;
+}
 
+void Kernel::operator()(const c10::OperatorHandle &, c10::DispatchKeySet, torch::jit::Stack *stack) {
+  Outputs outputs = run(torch::jit::last(*stack, argument_count_));
   torch::jit::drop(*stack, argument_count_);
   if (returns_.size() == 1 && returns_[0] == c10::TypeKind::ListType) {
     c10::List<at::Tensor> list;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <torch/library.h>
 
 #include "shim/shim.h"
 
@@ -13,6 +14,8 @@ class Kernel final : public c10::OperatorKernel {
   Kernel(const OpDef *op, const c10::FunctionSchema &functional, const c10::FunctionSchema &schema,
          std::atomic<int64_t> *call_count);
   void operator()(const c10::OperatorHandle &, c10::DispatchKeySet, torch::jit::Stack *stack);
+  using Outputs = c10::SmallVector<c10::IValue, 2>;
+  Outputs run(at::ArrayRef<c10::IValue> arguments) const;
 
   enum class Kind : uint8_t { kValue, kNumber, kDtype, kIndices, kGenerator, kLayout, kIgnored };
   struct Parameter {
@@ -21,7 +24,6 @@ class Kernel final : public c10::OperatorKernel {
   };
 
  private:
-  using Outputs = c10::SmallVector<c10::IValue, 2>;
   // item is the index into each list of a _foreach_ op, and otherwise -1.
   void call(const Scope &scope, at::ArrayRef<c10::IValue> arguments, int item, Outputs &outputs) const;
   at::Tensor join_in_groups(const Scope &scope, at::ArrayRef<c10::IValue> tensors, int64_t dim) const;
@@ -35,5 +37,8 @@ class Kernel final : public c10::OperatorKernel {
   size_t argument_count_;
   bool is_foreach_, has_out_ = false;
 };
+
+// The kernel in the form that is quickest to call with the schema (unboxed.cpp).
+torch::CppFunction function_for(const c10::FunctionSchema &schema, std::unique_ptr<Kernel> kernel);
 
 }  // namespace systolic

@@ -103,7 +103,7 @@ void define_kernel(const std::string &name, const OptionalText &for_host, const 
 
 void flush(CutReason reason) {
   Scope scope = peek_scope();
-  if (graph_is_started() && !graph_is_forked() && !scope.recorder) check(graph_flush(&scope, reason));
+  if (graph_is_started() && !graph_is_forked()) check(graph_flush(&scope, reason));
 }
 
 std::vector<int64_t> device_attribute(const char *name) {

@@ -34,7 +34,7 @@ class Unfused {
 
   static void flush() {
     Scope scope = current_scope();
-    if (!scope.recorder) check(graph_flush(&scope, CUT_COLLECTIVE));
+    check(graph_flush(&scope, CUT_COLLECTIVE));
   }
 };
 

@@ -225,7 +225,7 @@ void bind_recordings(py::module_ &m) {
       "cut_for_compiled_graph",
       [] {
         Scope scope = current_scope();
-        if (!scope.recorder && !scope.gathers) check(graph_flush(&scope, CUT_RECORDING));
+        if (!scope.gathers) check(graph_flush(&scope, CUT_RECORDING));
       },
       py::call_guard<py::gil_scoped_release>());
 }

@@ -91,9 +91,8 @@ class Registry {
   void serve(const OpDef *row, const c10::FunctionSchema &functional, const c10::OperatorHandle &op,
              std::atomic<int64_t> *count) {
     if (op.hasKernelForDispatchKey(c10::DispatchKey::PrivateUse1)) return;
-    library_.impl(
-        c10::toString(op.operator_name()).c_str(),
-        torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Kernel>(row, functional, op.schema(), count)));
+    library_.impl(c10::toString(op.operator_name()).c_str(),
+                  function_for(op.schema(), std::make_unique<Kernel>(row, functional, op.schema(), count)));
   }
 
   torch::Library library_{torch::Library::IMPL, "aten", c10::DispatchKey::PrivateUse1, __FILE__, __LINE__};

@@ -112,7 +112,8 @@ static char *find_donors(const PJRT_Program *program, size_t *count) {
   *count = 0;
   for (const char *at = signature; *at; at++) {
     *count += *at == '%';
-    if (strncmp(at, "jax.buffer_donor", 16) == 0) donors[*count - 1] = true;
+    if (strncmp(at, "jax.buffer_donor", 16) == 0 || strncmp(at, "tf.aliasing_output", 18) == 0)
+      donors[*count - 1] = true;
   }
   free(text);
   return donors;

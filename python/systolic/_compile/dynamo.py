@@ -1,9 +1,11 @@
 """What Dynamo must know of the device."""
 
 import functools
+from typing import Any
 
 import torch
 from torch._dynamo import config, device_interface, graph_bytecode_inputs
+from torch._dynamo.variables.optimizer import OptimizerVariable
 
 from systolic import tpu
 from systolic._compile import fakes
@@ -34,9 +36,24 @@ def configure() -> None:
     """Called once `torch.compile` is known to be meant for the device."""
     config.allow_rnn = True
     fakes.register()
+    _keep_steps_on_device()
     # Dynamo registers a stand-in under our name at its first use, over any earlier interface.
     device_interface.get_registered_device_interfaces()
     device_interface.register_interface_for_device("tpu", _Interface)
+
+
+def _keep_steps_on_device() -> None:
+    """Dynamo does this for CUDA. An optimizer's counters on the CPU would cost several ops for each weight at each step."""
+    set_capturable = OptimizerVariable._set_capturable
+
+    def for_our_device_too(self: OptimizerVariable, translator: Any) -> None:
+        for group in self.value.param_groups:
+            is_new_here = all(each.device.type == "tpu" and each not in self.value.state for each in group["params"])
+            if is_new_here and "capturable" in group:
+                group["capturable"] = True
+        set_capturable(self, translator)
+
+    OptimizerVariable._set_capturable = for_our_device_too  # type: ignore[method-assign,assignment]
 
 
 def skip_stream_lookup(graph: torch.fx.GraphModule) -> None:

@@ -31,7 +31,7 @@ def register() -> None:
         return group, store
 
     dist.distributed_c10d._new_process_group_helper = making_group
-    if _runtime.local_rank():
+    if _runtime.adopt_local_rank():
         _accept_local_rank()
 
 
@@ -54,12 +54,12 @@ def handshake_stage() -> str:
 
 def _accept_local_rank() -> None:
     """Two places in PyTorch compare a device's index with the count of devices before the backend sees it."""
-    torch.nn.parallel._functions._streams = [None] * (_runtime.local_rank() + 1)
+    torch.nn.parallel._functions._streams = [None] * (_runtime.adopt_local_rank() + 1)
     initialize = dist.init_process_group
 
     @functools.wraps(initialize)
     def initializing(*args: Any, **kwargs: Any) -> None:
-        if kwargs.get("device_id") in (_runtime.local_rank(), torch.device("tpu", _runtime.local_rank())):
+        if kwargs.get("device_id") in (_runtime.adopt_local_rank(), torch.device("tpu", _runtime.adopt_local_rank())):
             kwargs["device_id"] = torch.device("tpu", 0)
         initialize(*args, **kwargs)
 

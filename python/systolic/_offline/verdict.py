@@ -108,7 +108,7 @@ def _signature_bytes(stablehlo: str) -> tuple[int, int]:
             for dims, is_complex, bits in re.findall(pattern, types)
         )
 
-    return total(parameters), total(results) - total(parameters, r" \{jax.buffer_donor")
+    return total(parameters), total(results) - total(parameters, r" \{(?:jax.buffer_donor|tf.aliasing_output)")
 
 
 def _left_out(cycles: Cycles) -> tuple[str, ...]:

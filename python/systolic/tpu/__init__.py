@@ -1,8 +1,11 @@
 """`torch.tpu`: the interface of the device "tpu"."""
 
 import importlib
+import importlib.abc
+import importlib.machinery
 import sys
 import types
+from typing import TYPE_CHECKING, Any
 
 from torch.accelerator.memory import (
     empty_cache,
@@ -17,8 +20,7 @@ from torch.accelerator.memory import (
 from torch.accelerator.memory import get_memory_info as mem_get_info
 
 from systolic import _C
-from systolic._explain import explain
-from systolic.tpu import _modes, _options, compiler, distributed, export, offline, optimizers
+from systolic.tpu import _modes, _options, distributed
 from systolic.tpu._device import (
     current_device,
     device,
@@ -51,6 +53,10 @@ from systolic.tpu._random import (
     set_rng_state_all,
 )
 from systolic.tpu._streams import Event, Stream, current_stream, default_stream, set_stream, stream
+
+if TYPE_CHECKING:
+    from systolic._explain import explain
+    from systolic.tpu import compiler, export, offline, optimizers
 
 __all__ = [
     "EagerMode",
@@ -111,7 +117,7 @@ __all__ = [
 ]
 
 # They would slow `import torch`.
-_LAZY_MODULES = ("ops", "pallas", "profiler")
+_LAZY_MODULES = ("compiler", "export", "offline", "ops", "optimizers", "pallas", "profiler")
 # PyTorch looks this up on a device's module.
 _is_in_bad_fork = _C.is_forked
 
@@ -140,20 +146,29 @@ class _Module(types.ModuleType):
         # Activation checkpointing restores the random state only if this is true.
         return is_initialized()
 
-    def __getattr__(self, name: str) -> types.ModuleType:
+    def __getattr__(self, name: str) -> Any:
+        if name == "explain":
+            return importlib.import_module("systolic._explain").explain
         if name not in _LAZY_MODULES:
             raise AttributeError(f"module 'torch.tpu' has no attribute {name!r}")
         return importlib.import_module(f"{__name__}.{name}")
 
     def __dir__(self) -> list[str]:
-        return sorted({*super().__dir__(), "allow_excess_precision", "eager_mode", *_LAZY_MODULES})
+        return sorted({*super().__dir__(), "allow_excess_precision", "eager_mode", "explain", *_LAZY_MODULES})
+
+
+class _Aliases(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    """Without this, `import torch.tpu.compiler` would make a second copy of that module."""
+
+    def find_spec(self, name: str, _path: Any, _target: Any = None) -> importlib.machinery.ModuleSpec | None:
+        is_alias = name.startswith("torch.tpu.") and name.removeprefix("torch.tpu.") in _LAZY_MODULES
+        return importlib.machinery.ModuleSpec(name, self) if is_alias else None
+
+    def exec_module(self, module: types.ModuleType) -> None:
+        sys.modules[module.__name__] = importlib.import_module(module.__name__.replace("torch", "systolic", 1))
 
 
 sys.modules[__name__].__class__ = _Module
-# For `import torch.tpu.compiler`. Registration cannot do this: it may run while this module is still being imported.
-sys.modules.update(
-    {
-        each.__name__.replace("systolic", "torch", 1): each
-        for each in (compiler, distributed, export, offline, optimizers)
-    }
-)
+# Registration cannot do these: it may run while this module is still being imported.
+sys.meta_path.insert(0, _Aliases())
+sys.modules["torch.tpu.distributed"] = distributed

@@ -19,7 +19,7 @@ def check_device(device: DeviceLike) -> None:
         if parsed.type != "tpu":
             raise ValueError(f"Expected a tpu device, but got: {device}")
         index = parsed.index
-    if index is not None and (not isinstance(index, int) or (index > 0 and index != _runtime.local_rank())):
+    if index is not None and (not isinstance(index, int) or (index > 0 and index != _runtime.adopt_local_rank())):
         raise ValueError(
             f"{device!r} is not this process's device. Each process owns one, tpu:0; start one process for each device"
         )
