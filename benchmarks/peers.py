@@ -6,7 +6,6 @@ import json
 import os
 import subprocess
 import sys
-import sysconfig
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -15,6 +14,7 @@ from typing import Any
 from benchmarks.places import CPU, PLACES, Place
 
 TORCH_TPU_STRICT, TORCH_TPU, TORCH_XLA = "TorchTPU Strict", "TorchTPU DeferAndFuse", "PyTorch/XLA"
+_ANSWER = "answer: "  # among whatever else the peers print
 _FOLDER = Path(__file__).parents[1] / "build/peers"
 _PEERS = {
     TORCH_TPU_STRICT: ("torch_tpu", Place("tpu", "DEFER_NEVER")),
@@ -30,7 +30,9 @@ def installed() -> list[str]:
 def python_for(name: str) -> tuple[str, dict[str, str]]:
     """The interpreter and the variables for a peer, or for one of our own places."""
     if name in _PEERS:
-        return str(_FOLDER / _PEERS[name][0] / "bin/python"), {**os.environ, "PJRT_DEVICE": "CPU"}
+        folder = _FOLDER / _PEERS[name][0]
+        plugins = {"TPU_LIBRARY_PATH": str(each) for each in folder.glob("lib/*/*/xla_plugins/*/xla_cpu_pjrt.so")}
+        return str(folder / "bin/python"), {**os.environ, "PJRT_DEVICE": "CPU", **plugins}
     return sys.executable, {**os.environ, **({"TORCH_TPU_PLATFORM": "off"} if name == CPU else {})}
 
 
@@ -43,7 +45,6 @@ def enter(name: str) -> Place:
         importlib.import_module(package)
         return place
     # TorchTPU registers nothing without a chip. Its attention needs a newer CPU plugin, but for the math form.
-    os.environ["TPU_LIBRARY_PATH"] = f"{sysconfig.get_path('purelib')}/xla_plugins/xla_cpu_pjrt/xla_cpu_pjrt.so"
     importlib.import_module("torch_tpu._loader")._init_device("tpu")
     cuda = sys.modules["torch"].backends.cuda
     for switch in (cuda.enable_flash_sdp, cuda.enable_mem_efficient_sdp, cuda.enable_cudnn_sdp):
@@ -71,8 +72,9 @@ def in_own_process(name: str, make: Callable[..., Callable[..., Any]], *settings
         def call(*arguments: Any) -> Any:
             with contextlib.suppress(BrokenPipeError):
                 os.write(process.stdin.fileno(), f"{json.dumps(arguments)}\n".encode())
-            if answer := process.stdout.readline():
-                return json.loads(answer)
+            for line in process.stdout:
+                if line.startswith(_ANSWER):
+                    return json.loads(line.removeprefix(_ANSWER))
             log.seek(0)
             errors = [line for line in log if "Error" in line] or [f"exit status {process.wait()}"]
             raise FailedError(errors[-1].strip()[:200])
@@ -100,12 +102,10 @@ def start(
 
 
 def _serve(name: str, module: str, function: str, settings: str) -> None:
-    answers = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)
     place = enter(name)
     work = getattr(importlib.import_module(module), function)(place, *json.loads(settings))
     for line in sys.stdin:
-        print(json.dumps(work(*json.loads(line))), file=answers, flush=True)
+        print(f"\n{_ANSWER}{json.dumps(work(*json.loads(line)))}", flush=True)
 
 
 if __name__ == "__main__":

@@ -25,7 +25,7 @@ class Place:
 
     def wait(self) -> None:
         if self.device == "tpu":
-            torch.tpu.synchronize()
+            torch.accelerator.synchronize()
         elif self.device == "xla":
             sys.modules["torch_xla"].sync(wait=True)
 

@@ -13,9 +13,11 @@ from benchmarks.places import COMPILED, COMPILING_PLACES, CPU, FUSED, PLACES, ST
 from benchmarks.timing import interleave, print_table, seconds_for
 from benchmarks.workloads import jax_contenders, torch_models
 from benchmarks.workloads.contenders import repeated, repeated_torch_step
-from systolic import testing
+from systolic import _C, testing
 
 JAX, JAX_HERE = "jax.jit", "JAX's program on our plugin"
+# It shows how much of a difference is the CPU's kernel for products, which is slow on PyTorch's order of weights.
+TRANSPOSED = "Systolic compiled, weights in JAX's order"
 CHECKED_STEPS = 3
 # Wide enough for a TPU's default precision, which multiplies in bfloat16.
 TOLERANCE = {"host": 2e-3, "tpu": 3e-2}
@@ -37,6 +39,9 @@ def contenders_for(stack: contextlib.ExitStack, workload: str) -> dict[str, Call
     # Otherwise one workload's sizes would make another's seem to vary.
     testing.forget_programs()
     contenders = {name: repeated_torch_step(place, workload) for name, place in (PLACES | COMPILING_PLACES).items()}
+    if not torch_models.build(workload).optimizer:
+        with torch.tpu.LayoutContext(torch.tpu.TpuLayout([0, 1])):
+            contenders[TRANSPOSED] = repeated_torch_step(COMPILING_PLACES[COMPILED], workload)
     contenders[JAX] = repeated(jax_contenders.jit_step(workload))
     contenders[JAX_HERE] = repeated(jax_contenders.on_our_plugin_step(workload))
     results = {name: steps(CHECKED_STEPS) for name, steps in contenders.items()}
@@ -44,7 +49,7 @@ def contenders_for(stack: contextlib.ExitStack, workload: str) -> dict[str, Call
     for name, (steps, _) in peers.start(stack, others, repeated_torch_step, workload).items():
         contenders[name], results[name] = steps, steps(CHECKED_STEPS - 1)
     check_results(results)
-    testing.wait_for_compiles()
+    _C.settle()  # A program that compiles in the background would take a core.
     return contenders
 
 

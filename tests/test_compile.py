@@ -437,3 +437,18 @@ def test_ops_that_pytorchs_tracer_would_refuse():
 
     given = torch.randn(8, 4), torch.randn(2, 4, 4), torch.tensor([3, 8], dtype=torch.int32), torch.randn(16, 4)
     assert_same(torch.compile(function, fullgraph=True)(*moved(given)), function(*given))
+
+
+def test_a_compiled_optimizer_is_one_native_call(fresh_dynamo):
+    weights = [torch.ones(3, device=device, requires_grad=True) for device in ("tpu", "cpu")]
+    optimizers = [torch.optim.Adam([weight], lr=0.1) for weight in weights]
+    for weight in weights:
+        weight.grad = torch.arange(3.0, device=weight.device)
+    step = torch.compile(optimizers[0].step)
+    for _ in range(3):
+        step()
+    assert_one_native_call(step)
+    optimizers[0].step()
+    for _ in range(5):
+        optimizers[1].step()
+    assert_same(*weights, rtol=1e-4, atol=1e-4)

@@ -1,6 +1,7 @@
 """The eager modes as policies over one graph: when they cut, what a cut keeps, and what it donates."""
 
 import random
+import re
 import threading
 
 import pytest
@@ -142,6 +143,30 @@ def test_an_input_is_donated_only_when_nothing_else_refers_to_it(mode):
     assert not donates(x)
     assert donates(x)
     assert (x.tolist(), kept.tolist()) == ([2] * 6, [0] * 6)
+
+
+def test_each_donor_goes_to_the_result_that_replaces_it():
+    weight, momentum, grad = (torch.full((7,), float(value)).to("tpu") for value in (1, 2, 3))
+    with torch.tpu.set_eager_mode(torch.tpu.EagerMode.DEFER_AND_FUSE), torch.tpu.explain() as explanation:
+        # The weight is the first input but the last result, and the first result replaces nothing.
+        decayed = weight + grad
+        weight.sub_(momentum.mul_(0.5).add_(decayed))
+        torch.tpu.synchronize()
+    assert re.findall(r"%arg(\d): tensor<7xf32> {tf.aliasing_output = (\d)", explanation.entries[0].stablehlo) == [
+        ("1", "2"),
+        ("3", "1"),
+    ]
+    assert [each[0].item() for each in (decayed, momentum, weight)] == [4, 5, -4]
+
+
+def test_a_tight_loop_is_cut_into_long_blocks_that_share_a_program():
+    x = torch.ones(5).to("tpu")
+    with torch.tpu.set_eager_mode(torch.tpu.EagerMode.DEFER_AND_FUSE), counted() as growth:
+        for _ in range(330):
+            x = (x + 1).abs()
+    assert x[0].item() == 331
+    assert growth["launches"] == 11
+    assert growth["programs"] <= 3
 
 
 @pytest.mark.parametrize("foreach", [True, False])

@@ -1,57 +1,54 @@
 // aliasing.c: says which result takes the memory of each donated parameter.
 //
 // Left to itself XLA pairs them by size and order. When that crosses two of an optimizer's tensors, it copies both. A
-// result is instead given the nearest donor that it is computed from, element by element.
+// donor is instead followed from each value to its last use, which could overwrite it, until that gives a result.
 #include "hlo/internal.h"
 
-enum { MOST_STEPS = 8, MOST_VISITED = 64 };
+enum { MOST_STEPS = 32 };
 
-static int64_t element_count(Builder *b, Val x) {
-  int64_t count = 1;
-  for (int d = 0; d < x->rank; d++) count *= size_extent(b, x->dims[d]);
-  return count;
+static Fingerprint key_of(Val x) {
+  Fingerprint key = {0};
+  hash_word(&key, (uintptr_t)x->instr);
+  hash_int(&key, x->result);
+  return key;
 }
 
-static bool can_hold(Builder *b, Val parameter, Val result) {
-  const Instr *instr = parameter->instr;
-  bool fits = instr->donated && !instr->heir && parameter->dtype == result->dtype && parameter->rank == result->rank;
-  for (int d = 0; fits && d < result->rank; d++) fits = val_extent(b, parameter, d) == val_extent(b, result, d);
-  return fits;
+static bool have_one_type(Builder *b, Val x, Val y) {
+  bool same = x->dtype == y->dtype && x->rank == y->rank;
+  for (int d = 0; same && d < x->rank; d++) same = val_extent(b, x, d) == val_extent(b, y, d);
+  return same;
 }
 
-// Each result of a loop or a barrier goes on from the operand in its place.
-static Vals sources_of(Val x) {
-  Vals operands = x->instr->operands;
-  return operands.count > 1 && operands.count == x->instr->results.count ? (Vals){1, operands.items + x->result}
-                                                                         : operands;
-}
-
-static Instr *nearest_donor(Builder *b, Val result, int most_steps) {
-  Val visited[MOST_VISITED] = {result};
-  int64_t elements = element_count(b, result);
-  int count = 1, next = 0;
-  for (int step = 0; step <= most_steps; step++) {
-    for (int end = count; next < end; next++) {
-      if (can_hold(b, visited[next], result)) return visited[next]->instr;
-      Vals sources = sources_of(visited[next]);
-      for (int i = 0; i < sources.count && count < MOST_VISITED; i++)
-        if (element_count(b, sources.items[i]) == elements) visited[count++] = sources.items[i];
-    }
+// NULL if nothing uses it.
+static Val successor(Val x) {
+  const Instr *user = x->instr->last_user;
+  for (int i = 0; user && i < user->operands.count; i++) {
+    Val operand = user->operands.items[i];
+    // Each result of a loop or a barrier goes on from the operand in its place.
+    if (operand->instr == x->instr && operand->result == x->result)
+      return user->results.items[user->results.count == user->operands.count ? i : 0];
   }
   return NULL;
 }
 
 void pair_donors(Builder *b, Vals results) {
-  int unpaired = 0;
-  for (int i = 0; i < b->parameters.count; i++) unpaired += b->parameters.items[i]->instr->donated;
-  bool *is_paired = SCRATCH(b, bool, results.count);
-  for (int steps = 0; steps <= MOST_STEPS; steps++) {
-    for (int i = 0; unpaired && i < results.count; i++) {
-      Instr *donor = is_paired[i] ? NULL : nearest_donor(b, results.items[i], steps);
-      if (!donor) continue;
-      donor->heir = i + 1;
-      is_paired[i] = true;
-      unpaired--;
+  Map unclaimed = {0};
+  for (int i = 0; i < results.count; i++) map_put(&unclaimed, key_of(results.items[i]), (void *)&results.items[i]);
+  Val *reached = SCRATCH(b, Val, b->parameters.count);
+  for (int i = 0; i < b->parameters.count; i++)
+    if (b->parameters.items[i]->instr->donated) reached[i] = b->parameters.items[i];
+  // All take each step together, so that the nearer of two gets a result.
+  for (int step = 0; step < MOST_STEPS; step++) {
+    for (int i = 0; i < b->parameters.count; i++) {
+      if (!reached[i]) continue;
+      const Val *result = map_get(&unclaimed, key_of(reached[i]));
+      bool is_heir = result && have_one_type(b, *result, b->parameters.items[i]);
+      if (is_heir) {
+        b->parameters.items[i]->instr->heir = (int)(result - results.items) + 1;
+        map_remove(&unclaimed, key_of(reached[i]));
+      }
+      reached[i] = is_heir ? NULL : successor(reached[i]);
     }
   }
+  map_destroy(&unclaimed, NULL);
 }

@@ -279,6 +279,8 @@ Vals builder_emit_instruction(Builder *b, const Instruction *instruction) {
   instr->site = b->site;
   instr->attributes = instruction->attributes;
   instr->operands = copy_vals(b, instruction->operands);
+  for (const Val *operand = instr->operands.items; operand < instr->operands.items + instr->operands.count; operand++)
+    if ((*operand)->instr->owner == b->region) (*operand)->instr->last_user = instr;
   memcpy(instr->regions, instruction->regions, sizeof instr->regions);
   if (b->region) {
     instr->older = b->region->newest;

@@ -71,6 +71,7 @@ struct Instr {
   int number;     // given by the printer, from 1
   const char *op_name, *label;
   int site;
+  Instr *last_user;  // in its own region
   bool donated;
   int heir;      // of a donated parameter: 1 + the result that takes its memory, or 0 to let XLA choose
   Vals members;  // if its result is an XLA tuple, values of the types within that
