@@ -43,12 +43,15 @@ def main() -> None:
     parser.add_argument("names", nargs="*", help=", ".join(ROUNDS))
     parser.add_argument("--rounds", type=int, help="in each of which every contender is timed once")
     parser.add_argument("--workloads", type=lambda text: text.split(","), help="of steps and tpu_estimates, by commas")
+    parser.add_argument("--no-peers", action="store_true", help="leave out TorchTPU and PyTorch/XLA, which are slow")
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.names if name not in ROUNDS]:
         parser.error(f"no benchmark is named {unknown[0]}; there are {', '.join(ROUNDS)}")
     if arguments.rounds is not None and arguments.rounds < 1:
         parser.error("--rounds must be at least 1")
 
+    if arguments.no_peers:
+        os.environ["SYSTOLIC_BENCH_NO_PEERS"] = "1"
     sys.stdout.reconfigure(line_buffering=True)
     with tempfile.TemporaryDirectory(prefix="systolic-bench-") as cache:
         os.environ["TORCH_TPU_CACHE_DIR"] = cache

@@ -1,6 +1,7 @@
 """The pace of stock generate(), on a prompt that recurs and on prompts of lengths not seen before."""
 
 import contextlib
+import functools
 import itertools
 import statistics
 from collections.abc import Callable
@@ -14,7 +15,7 @@ from benchmarks.timing import interleave, print_table
 MODEL = "distilbert/distilgpt2"
 PROMPT_LENGTH, NEW_TOKENS = 8, 32
 # Each is long enough that none of its steps has had its length before. The peers take seconds for each step.
-FIRST_UNSEEN_LENGTH, UNSEEN_NEW_TOKENS, UNSEEN_ROUNDS = PROMPT_LENGTH + NEW_TOKENS + 1, 8, 3
+FIRST_UNSEEN_LENGTH, UNSEEN_NEW_TOKENS, UNSEEN_ROUNDS = PROMPT_LENGTH + NEW_TOKENS + 1, 4, 3
 
 
 def generator(place: Place) -> Callable[..., list[int]]:
@@ -22,10 +23,12 @@ def generator(place: Place) -> Callable[..., list[int]]:
 
     model = AutoModelForCausalLM.from_pretrained(MODEL).to(place.device)
 
-    def generate(length: int = PROMPT_LENGTH, count: int = NEW_TOKENS) -> list[int]:
+    def generate(length: int = PROMPT_LENGTH, count: int = 2) -> list[int]:
         with place.in_mode():
             prompt = torch.arange(1000, 1000 + length)[None].to(place.device)
             options = {"min_new_tokens": count, "max_new_tokens": count, "do_sample": False, "pad_token_id": 0}
+            # Transformers would compute these with cumsum, which TorchTPU cannot compile for the CPU plugin.
+            options["position_ids"] = prompt - 1000
             return model.generate(prompt, attention_mask=torch.ones_like(prompt), **options)[0].tolist()
 
     return generate
@@ -53,7 +56,10 @@ def run(rounds: int) -> None:
         for name, (_, tokens) in started.items():
             if tokens != started[CPU][1]:
                 print(f"  {name} generated other tokens than the CPU.")
-        same = interleave({name: generate for name, (generate, _) in started.items()}, rounds)
+        # PyTorch/XLA aborts before it has compiled this many lengths.
+        same = interleave(
+            {name: functools.partial(started[name][0], PROMPT_LENGTH, NEW_TOKENS) for name in PLACES}, rounds
+        )
         report(f"The same prompt, {NEW_TOKENS} tokens", same, NEW_TOKENS, [CPU])
         unseen = interleave({name: on_unseen_lengths(each) for name, (each, _) in started.items()}, UNSEEN_ROUNDS, 1)
         report(f"Lengths not seen before, {UNSEEN_NEW_TOKENS} tokens", unseen, UNSEEN_NEW_TOKENS, [CPU, FUSED])

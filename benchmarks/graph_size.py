@@ -42,6 +42,4 @@ def run(rounds: int) -> None:
             runs[nodes].append(peers.start(stack, [STRICT], measurer, nodes)[STRICT][1])
     for index, (title, unit, scale) in enumerate([("Time", "ms", 1e3), ("Memory", "MB", 1e-6)]):
         small, large = ([each[index] for each in runs[nodes]] for nodes in runs)
-        print(
-            f"  {title}: {ratio(large, small)}; at best {min(large) * scale:.0f} {unit} against {min(small) * scale:.0f}"
-        )
+        print(f"  {title}: {ratio(large, small)}; {min(large) * scale:.0f} {unit} against {min(small) * scale:.0f}")

@@ -24,6 +24,8 @@ _PEERS = {
 
 
 def installed() -> list[str]:
+    if "SYSTOLIC_BENCH_NO_PEERS" in os.environ:
+        return []
     return [name for name, (package, _) in _PEERS.items() if (_FOLDER / package / "installed").exists()]
 
 
@@ -31,8 +33,8 @@ def python_for(name: str) -> tuple[str, dict[str, str]]:
     """The interpreter and the variables for a peer, or for one of our own places."""
     if name in _PEERS:
         folder = _FOLDER / _PEERS[name][0]
-        plugins = {"TPU_LIBRARY_PATH": str(each) for each in folder.glob("lib/*/*/xla_plugins/*/xla_cpu_pjrt.so")}
-        return str(folder / "bin/python"), {**os.environ, "PJRT_DEVICE": "CPU", **plugins}
+        plugins = [("TPU_LIBRARY_PATH", str(each)) for each in folder.glob("lib/*/*/xla_plugins/*/xla_cpu_pjrt.so")]
+        return str(folder / "bin/python"), {**os.environ, "PJRT_DEVICE": "CPU", **dict(plugins)}
     return sys.executable, {**os.environ, **({"TORCH_TPU_PLATFORM": "off"} if name == CPU else {})}
 
 

@@ -22,7 +22,7 @@ CHECKED_STEPS = 3
 # Wide enough for a TPU's default precision, which multiplies in bfloat16.
 TOLERANCE = {"host": 2e-3, "tpu": 3e-2}
 # A turn repeats its step for about this long, so that waking threads is no part of the figure.
-TURN_SECONDS = 0.05
+TURN_SECONDS = 0.1
 COMPARED = [(COMPILED, JAX_HERE), (COMPILED, JAX), (FUSED, COMPILED), (STRICT, FUSED)]
 
 

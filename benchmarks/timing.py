@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 WARM_UP_ROUNDS = 3
+# Long enough for the last contender's threads to stop spinning.
+REST_SECONDS = 0.03
 UNITS = {"s": 1.0, "ms": 1e3, "us": 1e6}
 
 
@@ -26,6 +28,7 @@ def interleave(
     """Each contender's seconds in each round. A contender waits for its own work before it returns."""
     seconds: dict[str, list[float]] = {name: [] for name in contenders}
     for name in turns(list(contenders), warm_up + rounds):
+        time.sleep(REST_SECONDS)
         seconds[name].append(seconds_for(contenders[name]))
     return {name: times[warm_up:] for name, times in seconds.items()}
 

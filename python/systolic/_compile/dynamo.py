@@ -43,7 +43,7 @@ def configure() -> None:
 
 
 def _keep_steps_on_device() -> None:
-    """Dynamo does this for CUDA. An optimizer's counters on the CPU would cost several ops for each weight at each step."""
+    """Dynamo does this for CUDA. Counters on the CPU would cost several ops for each weight at each step."""
     set_capturable = OptimizerVariable._set_capturable
 
     def for_our_device_too(self: OptimizerVariable, translator: Any) -> None:
