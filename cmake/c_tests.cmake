@@ -20,6 +20,8 @@ foreach(source IN LISTS test_sources)
   cmake_path(GET source STEM name)
   add_executable(${name} ${source} ${support_sources})
   target_link_libraries(${name} PRIVATE core)
+  # clang-tidy borrows these commands for the strict plugin, which needs the header of foreign calls.
+  target_include_directories(${name} SYSTEM PRIVATE ${JAXLIB_DIR}/include)
   add_test(NAME ${name} COMMAND ${name})
   set_tests_properties(${name} PROPERTIES ENVIRONMENT "${test_environment}" TIMEOUT 600 SKIP_RETURN_CODE 77)
 endforeach()
