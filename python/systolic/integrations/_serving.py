@@ -49,3 +49,9 @@ def upload(array: Any) -> torch.Tensor:
     result = torch.empty(source.shape, dtype=source.dtype, device="tpu")
     _C.upload(result, source, 0)
     return result
+
+
+def unpad(tensor: torch.Tensor) -> None:
+    """Removes whatever padding eager mode gave a tensor while a model was loaded. It passes through the host."""
+    if tensor.numel():
+        _C.upload(tensor.detach(), tensor.detach().cpu(), 0)
