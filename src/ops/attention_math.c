@@ -49,6 +49,15 @@ static Val is_minus_infinity(Builder *b, Val x) { return v_eq(b, x, v_like(b, x,
 
 Val attention_usable_peak(Builder *b, Val peak) { return v_keep(b, v_not(b, is_minus_infinity(b, peak)), peak); }
 
+SoftmaxStep attention_advance(Builder *b, Val scores, Val *peak, Val *total) {
+  DimSet keys = DIM_BIT(val_rank(scores) - 1);
+  Val higher = v_max(b, *peak, v_max_keepdim(b, scores, keys)), usable = attention_usable_peak(b, higher);
+  SoftmaxStep step = {v_exp(b, v_sub(b, scores, usable)), v_exp(b, v_sub(b, *peak, usable))};
+  *peak = higher;
+  *total = v_add(b, v_mul(b, *total, step.fading), v_sum_keepdim(b, step.weights, keys));
+  return step;
+}
+
 static Val kept_weights(Builder *b, const Attention *a, Val weights) {
   return split_heads(b, a, v_cast(b, drop(b, a, weights), val_dtype(a->query)));
 }

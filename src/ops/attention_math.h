@@ -40,6 +40,12 @@ typedef struct {
 Val attention_scores(Builder *b, const Attention *a);
 // Zero where the peak is -inf, so that a row with every key masked gives zeros, not NaN.
 Val attention_usable_peak(Builder *b, Val peak);
+// A softmax is carried from tile to tile by its running peak and total, which this updates for more scores.
+typedef struct {
+  Val weights;  // of those scores, relative to the new usable peak
+  Val fading;   // the factor that brings earlier sums to that peak
+} SoftmaxStep;
+SoftmaxStep attention_advance(Builder *b, Val scores, Val *peak, Val *total);
 // The values, summed by weights that need not be normalized. It applies dropout.
 Val attention_mix(Builder *b, const Attention *a, Val weights);
 // From the true peak, and from the weights' sum and mix relative to the usable one.

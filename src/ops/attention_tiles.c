@@ -112,13 +112,9 @@ static Val filled_like_query(Builder *b, const Tiling *t, Size positions, Size f
 static void attend_to_tile(Builder *b, Val *state, const void *context) {
   enum { FIRST_KEY, PEAK, TOTAL, MIXED };
   Attention tile = tile_at(b, context, state[FIRST_KEY]);
-  Val scores = attention_scores(b, &tile);
-  Val peak = v_max(b, state[PEAK], v_max_keepdim(b, scores, DIM_BIT(3))), usable = attention_usable_peak(b, peak);
-  Val weights = v_exp(b, v_sub(b, scores, usable)), fading = v_exp(b, v_sub(b, state[PEAK], usable));
+  SoftmaxStep step = attention_advance(b, attention_scores(b, &tile), &state[PEAK], &state[TOTAL]);
   state[FIRST_KEY] = next_tile(b, context, state[FIRST_KEY]);
-  state[PEAK] = peak;
-  state[TOTAL] = v_add(b, v_mul(b, state[TOTAL], fading), v_sum_keepdim(b, weights, DIM_BIT(3)));
-  state[MIXED] = v_add(b, v_mul(b, state[MIXED], fading), attention_mix(b, &tile, weights));
+  state[MIXED] = v_add(b, v_mul(b, state[MIXED], step.fading), attention_mix(b, &tile, step.weights));
 }
 
 static Attended attend_row(Builder *b, const Row *row) {

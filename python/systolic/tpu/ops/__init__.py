@@ -3,6 +3,7 @@
 from systolic.tpu.ops._attention import splash_sdpa
 from systolic.tpu.ops._barrier import optimization_barrier
 from systolic.tpu.ops._collectives import all_gather_dim, ragged_all_to_all, recv, reduce_scatter_dim, send
+from systolic.tpu.ops._paged_attention import paged_attention
 from systolic.tpu.ops._pooling import (
     max_pool1d,
     max_pool1d_backward,
@@ -41,6 +42,7 @@ __all__ = [
     "max_pool3d_backward",
     "optimization_barrier",
     "pack_embedding_bags",
+    "paged_attention",
     "ragged_all_to_all",
     "ragged_dot",
     "ragged_dot_weight_grad",
