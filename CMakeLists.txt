@@ -1,7 +1,8 @@
 cmake_minimum_required(VERSION 3.25)
 project(systolic LANGUAGES C)
 
-option(SYSTOLIC_C_TESTS "Build the core and its tests under sanitizers, in place of the PyTorch extension" OFF)
+option(SYSTOLIC_C_TESTS "Build the core and its tests, in place of the PyTorch extension" OFF)
+set(SYSTOLIC_SANITIZERS "" CACHE STRING "The value of -fsanitize, if any")
 # A newer compiler's new warning should stop a developer, but not an installation.
 if(NOT SKBUILD)
   set(CMAKE_COMPILE_WARNING_AS_ERROR ON)
@@ -20,9 +21,9 @@ if(NOT CMAKE_BUILD_TYPE)
 endif()
 # The rows of the op tables name only the fields that they need.
 add_compile_options(-Wall -Wextra -Wshadow -Wno-missing-field-initializers)
-if(SYSTOLIC_C_TESTS)
-  set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
-  add_compile_options(${sanitizers} -O1 -g -fno-omit-frame-pointer)
+if(SYSTOLIC_SANITIZERS)
+  set(sanitizers -fsanitize=${SYSTOLIC_SANITIZERS} -fno-sanitize-recover=all)
+  add_compile_options(${sanitizers} -O1 -g1 -fno-omit-frame-pointer)
   add_link_options(${sanitizers})
 elseif(NOT SKBUILD)
   add_compile_options($<$<COMPILE_LANGUAGE:C>:-g>)

@@ -9,7 +9,8 @@ ARGS ?=
 override VENV := $(abspath $(VENV))
 export PATH := $(VENV)/bin:$(PATH)
 export PYTHONPATH := $(CURDIR)/python
-SWEEPS := conformance conformance-tpu distributed zoo ecosystem
+INTEGRATIONS := $(patsubst tests/integrations/%/requirements.txt,integration-%,$(wildcard tests/integrations/*/requirements.txt))
+SWEEPS := conformance conformance-tpu distributed zoo ecosystem $(INTEGRATIONS) fuzz fuzz-parsers stress sanitize
 # JAX starts libtpu whenever it is installed, and libtpu then asks the cloud's metadata server which machine it is on.
 test test-python bench $(SWEEPS): export JAX_PLATFORMS := cpu
 test test-python bench $(SWEEPS): export TPU_SKIP_MDS_QUERY := 1
@@ -18,11 +19,13 @@ BIN := $(VENV)/bin
 PIP_INSTALL := $(BIN)/python -m pip install --quiet
 # Named by content, not dated, so that worktrees with the same pyproject.toml agree that nothing is left to install.
 INSTALLED := $(VENV)/installed/$(firstword $(shell cksum pyproject.toml))
+ADDRESS := address,undefined
+METADATA_ONLY := --no-build-isolation --no-deps -C wheel.cmake=false -C 'wheel.exclude=systolic/*'
 C_FILES := $(shell find src tests -name '*.c')
 CXX_FILES := $(shell find src -name '*.cpp')
 HEADERS := $(shell find src tests -name '*.h')
 
-.PHONY: demo test bench peers wheel $(SWEEPS) build libtpu libtpu-if-offered format lint types test-c test-python test-install clean
+.PHONY: demo test bench peers wheel $(SWEEPS) integrations build libtpu libtpu-if-offered format lint types test-c test-python test-install clean
 .NOTPARALLEL:
 
 demo: $(INSTALLED)-demo build
@@ -58,6 +61,29 @@ zoo: $(INSTALLED)-torchvision build
 
 ecosystem: $(INSTALLED)-torchvision build
 	$(BIN)/python -m pytest tests/ecosystem $(ARGS)
+
+fuzz: $(INSTALLED)-dev build
+	$(BIN)/python -m tests.fuzz --jobs $(JOBS) $(ARGS)
+
+# Needs Clang, for libFuzzer.
+fuzz-parsers: $(INSTALLED)-fuzz build
+	mkdir -p build/fuzz/c build/fuzz/python
+	clang -std=c17 -D_GNU_SOURCE -O1 -g -fsanitize=fuzzer,$(ADDRESS) -fno-sanitize-recover=all -Isrc -o build/fuzz/parsers \
+	  -I$$($(BIN)/python cmake/build_environment.py xla_plugins)/xla_cpu_pjrt/include tests/fuzz/parsers.c src/base/*.c \
+	  src/cache/entry.c $(patsubst %,src/pjrt/%.c,check identity message offline options proto target workers)
+	build/fuzz/parsers -max_total_time=120 -max_len=256 -artifact_prefix=build/fuzz/ $(ARGS) build/fuzz/c
+	$(BIN)/python -m tests.fuzz.parsers -max_total_time=120 -artifact_prefix=build/fuzz/ $(ARGS) build/fuzz/python
+
+stress: $(INSTALLED)-dev build
+	$(BIN)/python -m tests.stress $(ARGS)
+
+sanitize: $(INSTALLED)-dev
+	for each in $(or $(ARGS),address thread); do VENV=$(VENV) JOBS=$(JOBS) tests/stress/sanitize.sh $$each || exit; done
+
+integrations: $(INTEGRATIONS)
+
+$(INTEGRATIONS): integration-%: build build/integrations/%/installed
+	build/integrations/$*/bin/python -m pytest tests/integrations/$* $(ARGS)
 
 # Builds the extension into this tree's python/systolic. The lock lets two builds of one tree overlap safely.
 build: build/extension/build.ninja
@@ -105,15 +131,16 @@ clean:
 CONFIGURE := $(BIN)/cmake -S . -G Ninja --log-level=WARNING -DPython_EXECUTABLE=$(BIN)/python
 
 build/extension/build.ninja: | $(INSTALLED)-build
-	$(CONFIGURE) -B $(@D) -DCMAKE_INSTALL_PREFIX=$(CURDIR)/python -DCMAKE_INSTALL_MESSAGE=NEVER
+	$(CONFIGURE) -B $(@D) -DCMAKE_INSTALL_PREFIX=$(CURDIR)/python -DCMAKE_INSTALL_MESSAGE=NEVER \
+	  -DSYSTOLIC_SANITIZERS=$(SANITIZERS)
 
 build/c-tests/build.ninja: | $(INSTALLED)-dev
-	$(CONFIGURE) -B $(@D) -DSYSTOLIC_C_TESTS=ON
+	$(CONFIGURE) -B $(@D) -DSYSTOLIC_C_TESTS=ON -DSYSTOLIC_SANITIZERS=$(or $(SANITIZERS),$(ADDRESS))
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-$(addprefix $(INSTALLED)-,build demo bench dev libtpu ecosystem): $(INSTALLED)-%: | $(BIN)/python
+$(addprefix $(INSTALLED)-,build demo bench dev libtpu ecosystem fuzz): $(INSTALLED)-%: | $(BIN)/python
 	$(PIP_INSTALL) 'pip>=25.1'
 	$(PIP_INSTALL) --group $*
 	@mkdir -p $(@D) && touch $@
@@ -126,7 +153,18 @@ $(INSTALLED)-torchvision: $(INSTALLED)-ecosystem
 # Installs the metadata alone, for the entry point. An editable install would tie the environment to one tree, whereas
 # a .pth file, which names the first tree built, yields to PYTHONPATH.
 $(INSTALLED)-entry-point: | $(INSTALLED)-build python/systolic/_autoload.py
-	$(PIP_INSTALL) --no-build-isolation --no-deps -C wheel.cmake=false -C 'wheel.exclude=systolic/*' .
+	$(PIP_INSTALL) $(METADATA_ONLY) .
 	pth=$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])')/systolic-checkout.pth; \
 	  test -d "$$(cat $$pth 2>/dev/null)" || echo $(CURDIR)/python > $$pth
+	touch $@
+
+# Each framework has an environment of its own. A package that would bring CUDA with it is listed apart.
+.SECONDEXPANSION:
+build/integrations/%/installed: $$(wildcard tests/integrations/$$*/requirements*.txt) pyproject.toml | $(INSTALLED)-build
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet 'pip>=25.1'
+	$(@D)/bin/python -m pip install --quiet --group integration -r tests/integrations/$*/requirements.txt
+	$(foreach list,$(filter %-no-deps.txt,$^),$(@D)/bin/python -m pip install --quiet --no-deps -r $(list))
+	$(BIN)/python -m pip wheel --quiet $(METADATA_ONLY) --wheel-dir $(@D) .
+	$(@D)/bin/python -m pip install --quiet --no-deps --force-reinstall $(@D)/systolic-*.whl
 	touch $@
