@@ -21,6 +21,7 @@ target_include_directories(_C SYSTEM PRIVATE
   ${TORCH_DIR}/include ${TORCH_DIR}/include/kineto ${TORCH_DIR}/include/torch/csrc/api/include)
 target_link_directories(_C PRIVATE ${TORCH_DIR}/lib)
 target_link_libraries(_C PRIVATE core c10 torch_cpu torch_python)
+target_link_options(_C PRIVATE LINKER:--version-script=${CMAKE_CURRENT_LIST_DIR}/exports.map)
 # An installed package lies beside torch; one built in a checkout does not.
 if(SKBUILD)
   set(torch_libraries $ORIGIN/../torch/lib)
