@@ -37,21 +37,18 @@ def settings() -> Settings:
 
 def _directory() -> str | None:
     name = _env.text("TORCH_TPU_TIER2_COMPILATION_CACHE") or "default"
-    if name.lower() in ("disabled", "off", "false", "0"):
+    if name.lower() in ("disabled", "none", *_env.FALSE):
         return None
     if not re.fullmatch(r"[^/.][^/]*", name):
         raise ValueError(
             f"TORCH_TPU_TIER2_COMPILATION_CACHE must be a plain name or 'disabled', but got {name!r}. "
             "TORCH_TPU_CACHE_DIR takes a path."
         )
-    chosen = _env.text("TORCH_TPU_CACHE_DIR")
     try:
-        base = Path(chosen).expanduser().absolute() if chosen else _user_cache() / "systolic"
-    except RuntimeError:  # there is no such home directory
-        if chosen:
-            raise ValueError(f"TORCH_TPU_CACHE_DIR is {chosen!r}, but that user has no home directory") from None
+        base = _env.path("TORCH_TPU_CACHE_DIR") or _user_cache() / "systolic"
+    except RuntimeError:  # this user has no home directory
         return None
-    return str(base if name == "default" else base / name)
+    return str(base if name.lower() in ("default", *_env.TRUE) else base / name)
 
 
 def _user_cache() -> Path:

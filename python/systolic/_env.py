@@ -2,9 +2,10 @@
 
 import os
 import re
+from pathlib import Path
 
-_TRUE = ("1", "true", "yes", "on", "y", "t")
-_FALSE = ("0", "false", "no", "off", "n", "f")
+TRUE = ("1", "true", "yes", "on", "y", "t")
+FALSE = ("0", "false", "no", "off", "n", "f")
 _SIZE = r"(\d+\.?\d*(?:e\d{1,2})?|\.\d+)\s*(?:([kmgt])i?)?b?"
 
 
@@ -18,16 +19,27 @@ def flag(name: str, default: bool) -> bool:
     value = text(name)
     if value is None:
         return default
-    if value.lower() not in _TRUE + _FALSE:
+    if value.lower() not in TRUE + FALSE:
         raise ValueError(f"{name} must be 1 or 0 (or true/false, yes/no, on/off), but got {value!r}")
-    return value.lower() in _TRUE
+    return value.lower() in TRUE
+
+
+def path(name: str) -> Path | None:
+    """Absolute, with `~` expanded."""
+    value = text(name)
+    try:
+        return None if value is None else Path(value).expanduser().absolute()
+    except RuntimeError:
+        raise ValueError(f"{name} is {value!r}, but that user has no home directory") from None
 
 
 def byte_count(name: str, default: int) -> int:
-    """Reads a size such as 4096, 1e9, 500M, 1.5 GB or 2GiB. Every unit is a power of 1024."""
     value = text(name)
-    if value is None:
-        return default
+    return default if value is None else parse_byte_count(value, name)
+
+
+def parse_byte_count(value: str, name: str) -> int:
+    """Reads a size such as 4096, 1e9, 500M, 1.5 GB or 2GiB. Every unit is a power of 1024."""
     match = re.fullmatch(_SIZE, value.lower().replace("_", ""))
     if match is not None:
         number, unit = match.groups()

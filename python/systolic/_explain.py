@@ -85,8 +85,8 @@ shared_programs: dict[int, SharedProgram] = {}
 def read_environment() -> None:
     """Called as the runtime starts."""
     _state.prints = _env.flag("TORCH_TPU_EXPLAIN", False)
-    if directory := _env.text("TORCH_TPU_DUMP_DIR"):
-        _state.dump_directory = Path(directory).expanduser().absolute()
+    if directory := _env.path("TORCH_TPU_DUMP_DIR"):
+        _state.dump_directory = directory
         try:
             _state.dump_directory.mkdir(parents=True, exist_ok=True)
         except OSError as error:

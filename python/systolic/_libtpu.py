@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from systolic import _hardware, _slices
+from systolic import _env, _hardware, _slices
 
 OLDEST_VERSION = (0, 0, 55)
 _FIRST_PORT = 8476
@@ -50,13 +50,14 @@ def environment(given: Mapping[str, str], tpus: list[_hardware.Tpu]) -> dict[str
         variables |= _among_peers({**given, **variables}, addresses, rank, local_rank, world_size)
     one_device = ",".join("1" for _ in topology.split(","))
     device = _visible_device(given, local_rank, len(tpus))
+    premapped = given.get("TPU_PREMAPPED_BUFFER_SIZE") or str(_premapped_bytes(len(tpus)))
     return variables | {
         # libtpu has an older and a newer name for each.
         **dict.fromkeys(["TPU_VISIBLE_DEVICES", "TPU_VISIBLE_CHIPS"], str(device)),
         **dict.fromkeys(["TPU_PROCESS_BOUNDS", "TPU_HOST_BOUNDS"], topology),
         **dict.fromkeys(["TPU_CHIPS_PER_PROCESS_BOUNDS", "TPU_CHIPS_PER_HOST_BOUNDS"], one_device),
         "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
-        "TPU_PREMAPPED_BUFFER_SIZE": given.get("TPU_PREMAPPED_BUFFER_SIZE") or str(_premapped_bytes(len(tpus))),
+        "TPU_PREMAPPED_BUFFER_SIZE": str(_env.parse_byte_count(premapped, "TPU_PREMAPPED_BUFFER_SIZE")),
     }
 
 

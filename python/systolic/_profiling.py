@@ -62,7 +62,7 @@ def start(settings_text: str) -> None:
         return
     torch.accelerator.current_stream().query()
     settings = DEFAULT_LEVELS | _decode_settings(settings_text)
-    base = _env.text("TORCH_TPU_PROFILER_OUTPUT_DIR") or settings.pop("run_dir", None) or tempfile.gettempdir()
+    base = _env.path("TORCH_TPU_PROFILER_OUTPUT_DIR") or settings.pop("run_dir", None) or tempfile.gettempdir()
     settings.pop("run_dir", None)
     name = "_".join(str(part) for part in (socket.gethostname(), settings.pop("worker_rank", None)) if part is not None)
     try:
