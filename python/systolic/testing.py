@@ -1,5 +1,6 @@
 """Windows into the backend, for tests of Systolic and of code that runs on it."""
 
+import enum
 from collections.abc import Iterable
 
 import torch
@@ -32,3 +33,16 @@ def buffer_extents(tensor: torch.Tensor) -> tuple[int, ...] | None:
 def forget_programs() -> None:
     """Empties the in-process cache, along with what has been learnt of which sizes vary."""
     _C.forget_programs()
+
+
+class Fault(enum.Enum):
+    """What can be made to fail."""
+
+    ALLOCATION = 0
+    PLUGIN_ERROR = 1
+    PLUGIN_MEMORY = 2
+
+
+def arm_fault(fault: Fault, nth: int) -> bool:
+    """The core's nth allocation, or call into the plugin, fails; none for 0. True if the last one was still to come."""
+    return _C.arm_fault(fault.value, nth)

@@ -1,9 +1,11 @@
 // memory.h: host allocation for the core's own bookkeeping.
 //
-// These allocations are small, and abort the process when they fail. Whatever grows with a tensor's data is allocated
-// with plain malloc, and its failure is reported as ERR_OUT_OF_MEMORY.
+// These never return NULL. When the host refuses one, a reserve is given up so that the work in hand can end in a sound
+// state, and the next call into the core fails. Whatever grows with a tensor's data is allocated with plain malloc, and
+// its failure is reported at once.
 #pragma once
 
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdlib.h>
 
@@ -16,6 +18,8 @@ void *mem_zeroed(size_t bytes);
 void *mem_resize(void *block, size_t bytes);
 void *mem_copy(const void *source, size_t bytes);
 char *mem_copy_string(const char *text);
+// Returns whether the reserve was missing. One thread at a time.
+bool mem_renew_reserve(void);
 
 // A growable array. All zeros is an empty one.
 #define VECTOR(Type) \

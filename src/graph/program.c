@@ -154,6 +154,7 @@ Error *program_lower(const Subgraph *subgraph, const Generality *generality, Tar
   if (!error) {
     builder_print(l.b, compiled ? compiled->module_name : NULL, outputs, stablehlo);
     *out = keep_program(l.b, outputs);
+    (*out)->ops = subgraph_distinct_ops(subgraph);
     if ((*out)->collective_count) hash_unlabelled(&(*out)->fingerprint, stablehlo);
     if (generality && uses_varying_sizes(*out, subgraph)) (*out)->formulas = size_formulas_create(l.b);
     *is_wasteful = builder_summary(l.b).wasted_bytes > MOST_WASTED_BYTES;
@@ -162,6 +163,14 @@ Error *program_lower(const Subgraph *subgraph, const Generality *generality, Tar
   VECTOR_FREE(l.numbers);
   builder_destroy(l.b);
   return error;
+}
+
+Error *program_blame(const Program *program, Error *error) {
+  const char *advice = strchr(program->ops, ',') ? ". TORCH_TPU_LAUNCH_BLOCKING=1 runs eager ops one by one" : "";
+  Error *blamed =
+      error_create(error->kind, "%s\nThe program that failed computes %s%s", error->message, program->ops, advice);
+  error_destroy(error);
+  return blamed;
 }
 
 Program *program_retain(Program *program) {
@@ -176,6 +185,7 @@ void program_release(Program *program) {
   for (int i = 0; i < program->output_count; i++) form_release(program->output_forms[i]);
   size_formulas_destroy(program->formulas);
   arena_destroy(&program->arena);
+  free(program->ops);
   free(program);
 }
 

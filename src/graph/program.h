@@ -18,6 +18,7 @@ typedef struct Program {
   int references;
   int64_t number;
   Executable *executable;
+  char *ops;  // their names, for messages
 
   // NULL in a program for one set of sizes, whose forms then need no adjusting.
   SizeFormulas *formulas;
@@ -49,6 +50,8 @@ typedef struct Program {
 // *is_wasteful tells that its padding costs too much.
 MUST_USE Error *program_lower(const Subgraph *subgraph, const Generality *generality, Target target, Program **out,
                               Text *stablehlo, bool *is_wasteful);
+// Adds the ops' names to the error of a compile or a run.
+MUST_USE Error *program_blame(const Program *program, Error *error);
 Program *program_retain(Program *program);
 void program_release(Program *program);
 

@@ -154,6 +154,7 @@ static Error *execute(Launch *launch) {
 static void launch_destroy(Launch *launch) {
   if (launch->meeting) meeting_destroy(launch->meeting);
   if (launch->completion) completion_destroy(launch->completion);
+  program_release(launch->program);
   free(launch);
 }
 
@@ -161,7 +162,7 @@ static void retire_finished(void) {
   while (in_flight.oldest && completion_is_ready(in_flight.oldest->completion)) {
     Launch *launch = pop(&in_flight);
     Error *error = completion_result(launch->completion);
-    if (error) fail(failure_create(error), launch->number, 0, NULL);
+    if (error) fail(failure_create(program_blame(launch->program, error)), launch->number, 0, NULL);
     launch_destroy(launch);
   }
 }
@@ -211,7 +212,7 @@ static void run_launch(Launch *launch) {
     error = attend(launch, error);
   else if (!failure && !error)
     error = execute_once_there_is_room(launch);
-  if (error) failure = failure_create(error);
+  if (error) failure = failure_create(program_blame(program, error));
 
   // Inputs go first, so that the gauges do not count a donated buffer twice.
   for (int i = 0; i < launch->input_count; i++) value_unhold(launch->inputs[i]);
@@ -222,7 +223,6 @@ static void run_launch(Launch *launch) {
     value_unhold(launch->outputs[i]);
   }
   if (has_run && program->check_count) status_add(launch->results[program->output_count], program);
-  program_release(program);
   if (has_run)
     push(&in_flight, launch);
   else
@@ -405,9 +405,12 @@ Error *queue_wait_for(Value *value) {
   TRY(buffer_completion(value->buffer, &completion));
   Error *error = wait_until_ready(completion);
   if (!error && (error = completion_result(completion))) {
-    // The launch's own completion carries the same error, which must not be raised a second time.
+    // The launch's own completion carries the same error, with the ops' names. It must not be raised a second time.
     error_destroy(queue_wait_for_device());
-    error_destroy(queue_take_failure(0));
+    if (unreported && strstr(unreported->error->message, error->message)) {
+      error_destroy(error);
+      error = report(unreported);
+    }
   }
   completion_destroy(completion);
   return error;

@@ -63,6 +63,7 @@ Error *graph_start(const char *plugin_path, Target target, int64_t memory_limit,
     graph.memory_limit = runtime_info()->memory_limit;
     if (memory_limit) graph.memory_limit = MIN(graph.memory_limit, memory_limit);
     wait_hook = hook;
+    mem_renew_reserve();
     executables_set_listener(on_compiled);
     pthread_atfork(NULL, NULL, note_fork);
     atomic_store(&is_started, true);
@@ -101,8 +102,11 @@ Error *graph_enter(void) {
                         "start method, or keep the child's tensors on the CPU");
   if (!graph_is_started()) return error_create(ERR_INTERNAL, "the tpu device was used before it started");
   graph_lock();
-  if (!graph.is_closed) return NULL;
+  bool is_closed = graph.is_closed;
+  if (!is_closed && !mem_renew_reserve()) return NULL;
   graph_leave();
+  if (!is_closed)
+    return error_create(ERR_OUT_OF_MEMORY, "the host is out of memory. Free some, or raise the process's limit");
   return error_create(ERR_RUNTIME, "the tpu device has been given back, as the process is exiting");
 }
 

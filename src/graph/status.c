@@ -16,16 +16,34 @@ static Status *oldest, *newest;
 static int unread;
 static Error *first_error;
 
+static bool buffer_has_failed(DeviceBuffer *buffer) {
+  Completion *completion = NULL;
+  error_destroy(buffer_completion(buffer, &completion));
+  Error *error = completion ? completion_result(completion) : NULL;
+  bool has_failed = error;
+  error_destroy(error);
+  completion_destroy(completion);
+  return has_failed;
+}
+
 static void read_oldest(void) {
   Status *status = oldest;
   oldest = status->next;
   unread--;
   int32_t word = 0;
   graph_begin_transfer();
+  Error *unreadable = buffer_download(status->word, 0, &word, sizeof word);
   // If the launch itself failed, its outputs say so.
-  error_destroy(buffer_download(status->word, 0, &word, sizeof word));
+  if (unreadable && buffer_has_failed(status->word)) {
+    error_destroy(unreadable);
+    unreadable = NULL;
+  }
   buffer_destroy(status->word);
   graph_end_transfer();
+  if (first_error)
+    error_destroy(unreadable);
+  else
+    first_error = error_prefix(unreadable, "cannot tell whether the indices of %s were in range", status->program->ops);
   if (word > 0 && word <= status->program->check_count && !first_error) {
     const Check *check = &status->program->checks[word - 1];
     first_error =

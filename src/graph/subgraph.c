@@ -1,5 +1,7 @@
 #include "graph/subgraph.h"
 
+#include <string.h>
+
 #include "base/text.h"
 #include "ops/composite.h"
 
@@ -164,10 +166,31 @@ static char *list_names(const Block *block, int most, bool with_labels) {
 
 char *subgraph_summarize(const Subgraph *subgraph) { return list_names(&subgraph->block, MOST_SUMMARIZED_OPS, false); }
 
+static const Block *block_to_name(const Subgraph *subgraph) {
+  const Composite *compiled = subgraph->block.plans.count == 1 ? subgraph_compiled_graph(subgraph) : NULL;
+  return compiled ? compiled->blocks : &subgraph->block;
+}
+
+char *subgraph_distinct_ops(const Subgraph *subgraph) {
+  enum { MOST_NAMED = 32 };
+  const Block *block = block_to_name(subgraph);
+  const char *named[MOST_NAMED];
+  Text text = {0};
+  for (int i = 0, count = 0; i < block->plans.count; i++) {
+    const char *name = block->plans.items[i]->name;
+    int known = 0;
+    while (known < count && strcmp(named[known], name) != 0) known++;
+    if (known < count) continue;
+    text_format(&text, "%s%s", count ? ", " : "", count < MOST_NAMED ? name : "...");
+    if (count == MOST_NAMED) break;
+    named[count++] = name;
+  }
+  return block->plans.count ? text_take(&text) : mem_copy_string("a copy");
+}
+
 SpanId subgraph_open_span(const Subgraph *subgraph, SpanKind kind, int64_t program) {
   if (!timeline_is_on()) return 0;
-  const Composite *compiled = subgraph->block.plans.count == 1 ? subgraph_compiled_graph(subgraph) : NULL;
-  const Block *block = compiled ? compiled->blocks : &subgraph->block;
+  const Block *block = block_to_name(subgraph);
   Text name = {0};
   char *first = list_names(block, MOST_SUMMARIZED_OPS, false);
   // A viewer shows as much of a name as fits, so the ops come first.

@@ -45,5 +45,7 @@ const struct Composite *subgraph_compiled_graph(const Subgraph *subgraph);
 char *subgraph_describe(const Subgraph *subgraph);
 // The first few ops' names.
 char *subgraph_summarize(const Subgraph *subgraph);
+// Each name once, those within a compiled graph included.
+char *subgraph_distinct_ops(const Subgraph *subgraph);
 // For the launch or the compile of its program. 0 unless a profile is being taken.
 SpanId subgraph_open_span(const Subgraph *subgraph, SpanKind kind, int64_t program);

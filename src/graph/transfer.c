@@ -4,6 +4,7 @@
 
 #include <string.h>
 
+#include "base/fault.h"
 #include "base/timeline.h"
 #include "graph/births.h"
 #include "graph/events.h"
@@ -16,7 +17,7 @@
 enum { CHEAP_DOWNLOAD_BYTES = 64 << 10 };
 
 static Error *allocate_staging(int64_t bytes, void **out) {
-  *out = malloc((size_t)MAX(bytes, 1));
+  *out = fault_is_due(FAULT_ALLOCATION) ? NULL : malloc((size_t)MAX(bytes, 1));
   if (*out) return NULL;
   return error_create(ERR_OUT_OF_MEMORY, "the host has no room to stage a transfer of %lld bytes", (long long)bytes);
 }

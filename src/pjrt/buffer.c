@@ -70,5 +70,5 @@ Error *buffer_completion(DeviceBuffer *buffer, Completion **out) {
 
 void buffer_destroy(DeviceBuffer *buffer) {
   PJRT_Buffer_Destroy_Args destroy = {.buffer = buffer};
-  if (buffer) error_destroy(CLIENT_CALL(Buffer_Destroy, &destroy));
+  if (buffer) error_destroy(PLUGIN_CALL_SURELY(pjrt_client.api, Buffer_Destroy, &destroy));
 }

@@ -115,7 +115,7 @@ static Error *adopt_device(Client *client, const char *plugin_path) {
 
 static void destroy_client(const Client *client) {
   PJRT_Client_Destroy_Args destroy = {.client = client->handle};
-  if (client->handle) error_destroy(PLUGIN_CALL(client->api, Client_Destroy, &destroy));
+  if (client->handle) error_destroy(PLUGIN_CALL_SURELY(client->api, Client_Destroy, &destroy));
 }
 
 static Error *start(const char *plugin_path) {

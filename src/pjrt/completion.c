@@ -35,10 +35,11 @@ void completion_notify(Completion *completion, void (*notify)(void *context), vo
 
 Error *completion_result(Completion *completion) {
   PJRT_Event_Await_Args wait = {.event = completion};
-  return CLIENT_CALL(Event_Await, &wait);
+  TRY(PLUGIN_CALL_SURELY(pjrt_client.api, Event_Await, &wait));
+  return fault_is_due(FAULT_PLUGIN_ERROR) ? plugin_fault(ERR_RUNTIME) : NULL;
 }
 
 void completion_destroy(Completion *completion) {
   PJRT_Event_Destroy_Args destroy = {.event = completion};
-  if (completion) error_destroy(CLIENT_CALL(Event_Destroy, &destroy));
+  if (completion) error_destroy(PLUGIN_CALL_SURELY(pjrt_client.api, Event_Destroy, &destroy));
 }

@@ -103,6 +103,10 @@ Error *compile_options_with(const CompileOptions *base, const char *key, const c
   if (level_field(key) && !effort_level(value))
     return error_create(ERR_VALUE, "%s must be one of O0, O1, O2 and O3, but got '%s'", key, value);
 
+  static atomic_bool warned;
+  if (strcmp(key, "xla_cpu_use_xnnpack") == 0 && strcasecmp(value, "false") != 0)
+    warn_once(&warned, "with %s, products may go on using a weight's old values after it is updated in place", key);
+
   CompileOptions *options = mem_zeroed(sizeof *options + (size_t)(count_of(base) + 1) * sizeof(Option));
   for (int i = 0; i < count_of(base); i++)
     if (strcmp(base->sorted[i].key, key) < 0) options->sorted[options->count++] = base->sorted[i];

@@ -63,6 +63,8 @@ Error *plugin_lacks(const char *entry) {
   return error_create(ERR_RUNTIME, "The PJRT plugin does not provide %s. Install a newer one.", entry);
 }
 
+Error *plugin_fault(ErrorKind kind) { return error_create(kind, "a test made this call into the plugin fail"); }
+
 const void *plugin_extension(const PJRT_Api *api, PJRT_Extension_Type type) {
   const PJRT_Extension_Base *extension = api->extension_start;
   while (extension && extension->type != type) extension = extension->next;

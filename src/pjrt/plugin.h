@@ -3,6 +3,7 @@
 
 #include <pjrt_c_api.h>
 
+#include "base/fault.h"
 #include "base/text.h"
 
 // Opens the file, checks its version and initializes it. Not thread-safe.
@@ -12,7 +13,12 @@ MUST_USE Error *plugin_check_version(const PJRT_Api *api, const char *path);
 
 // Calls PJRT_<Name> and gives an Error *. `args` points to a PJRT_<Name>_Args, whose size is filled in here.
 // An older plugin's table is shorter than ours, so the entry is read only if the table reaches that far.
-#define PLUGIN_CALL(api, Name, args)                                                                  \
+#define PLUGIN_CALL(api, Name, args)                                     \
+  (fault_is_due(FAULT_PLUGIN_ERROR)    ? plugin_fault(ERR_RUNTIME)       \
+   : fault_is_due(FAULT_PLUGIN_MEMORY) ? plugin_fault(ERR_OUT_OF_MEMORY) \
+                                       : PLUGIN_CALL_SURELY(api, Name, args))
+// For a call that has its effect even when it fails, such as a destructor or a wait, and so must not be skipped.
+#define PLUGIN_CALL_SURELY(api, Name, args)                                                           \
   ((api)->struct_size > offsetof(PJRT_Api, PJRT_##Name) && (api)->PJRT_##Name                         \
        ? plugin_take_error((api), (api)->PJRT_##Name((PJRT_##Name##_Args *)plugin_sized_args(         \
                                       (PJRT_##Name##_Args *){args}, PJRT_##Name##_Args_STRUCT_SIZE))) \
@@ -21,6 +27,7 @@ MUST_USE Error *plugin_check_version(const PJRT_Api *api, const char *path);
 // Destroys the plugin's error and returns ours, with the same message. NULL passes through.
 MUST_USE Error *plugin_take_error(const PJRT_Api *api, PJRT_Error *error);
 MUST_USE Error *plugin_lacks(const char *entry);
+MUST_USE Error *plugin_fault(ErrorKind kind);
 
 // Every argument struct starts with its size.
 static inline void *plugin_sized_args(void *args, size_t size) {

@@ -26,7 +26,7 @@ Error *loaded_program_serialize(LoadedProgram *program, Text *bytes) {
   TRY(CLIENT_CALL(LoadedExecutable_GetExecutable, &unloaded));
   Error *error = plugin_serialize(pjrt_client.api, unloaded.executable, bytes);
   PJRT_Executable_Destroy_Args destroy = {.executable = unloaded.executable};
-  error_destroy(CLIENT_CALL(Executable_Destroy, &destroy));
+  error_destroy(PLUGIN_CALL_SURELY(pjrt_client.api, Executable_Destroy, &destroy));
   return error;
 }
 
@@ -40,7 +40,7 @@ Error *loaded_program_deserialize(const void *bytes, size_t count, LoadedProgram
 
 void loaded_program_destroy(LoadedProgram *program) {
   PJRT_LoadedExecutable_Destroy_Args destroy = {.executable = handle_of(program)};
-  if (program) error_destroy(CLIENT_CALL(LoadedExecutable_Destroy, &destroy));
+  if (program) error_destroy(PLUGIN_CALL_SURELY(pjrt_client.api, LoadedExecutable_Destroy, &destroy));
 }
 
 Error *loaded_program_run(LoadedProgram *program, DeviceBuffer *const *inputs, int input_count, DeviceBuffer **outputs,

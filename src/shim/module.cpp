@@ -10,6 +10,7 @@
 #include "shim/recording.h"
 
 extern "C" {
+#include "base/fault.h"
 #include "cache/executable.h"
 #include "ops/user_kernel.h"
 #include "pjrt/check.h"
@@ -230,6 +231,7 @@ PYBIND11_MODULE(_C, m) {
         [](const std::map<std::string, std::string> &options) { defaults.options = with_options(nullptr, options); });
   m.def("default_generator", [] { return py::reinterpret_steal<py::object>(THPGenerator_Wrap(default_generator())); });
 
+  m.def("arm_fault", [](int kind, int64_t nth) { return fault_arm(static_cast<FaultKind>(kind), nth); });
   m.def("upload", upload, Waits());
   m.def("buffer_layout", buffer_layout);
   bind_recordings(m);

@@ -1,40 +1,14 @@
 // The whole core without PyTorch: ops are recorded, cut, compiled and run on the host plugin.
-#include "check.h"
 #include "graph/events.h"
 #include "graph/recorder.h"
+#include "vector.h"
 
 static const Scope strict = {MODE_STRICT}, fused = {MODE_FUSE, .is_deterministic = true};
 
-// A vector, with the numbers that its view borrows.
-typedef struct {
-  Storage *storage;
-  DType dtype;
-  int64_t length, stride, offset;
-} Vector;
-
-static Tensor tensor_of(const Vector *v) {
-  return (Tensor){v->storage, {v->dtype, 1, &v->length, &v->stride, v->offset}};
-}
-
-static const OpDef *row(const char *name) {
-  for (int i = 0;; i++) {
-    const OpDef *op = op_table_row(i);
-    CHECK(op);
-    if (strcspn(op->name, ".") == strlen(name) && strncmp(op->name, name, strlen(name)) == 0) return op;
-  }
-}
-
 static Vector upload(DType dtype, int64_t length, const void *data, int64_t padded_dims) {
   Vector v = {NULL, dtype, length, 1};
-  CHECK_OK(storage_create(&strict, length * dtype_size(dtype), &v.storage));
-  Tensor tensor = tensor_of(&v);
-  CHECK_OK(graph_upload(&strict, &tensor, data, padded_dims, NULL));
+  CHECK_OK(vector_upload(&v, data, padded_dims));
   return v;
-}
-
-static Error *download(const Vector *v, void *data) {
-  Tensor tensor = tensor_of(v);
-  return graph_download(&strict, &tensor, data, false);
 }
 
 static float element(const Vector *v, int64_t index) {
@@ -43,35 +17,16 @@ static float element(const Vector *v, int64_t index) {
   return value;
 }
 
-// Leaves the op open, so that the caller can still assign the result.
-static Vector call(const Scope *scope, Call op) {
-  op.default_dtype = DTYPE_F32;
-  Results results = {0};
-  CHECK_OK(graph_call(scope, &op, &results));
-  const View *view = results.items[0].view;
-  Vector result = {results.items[0].storage, view->dtype, view->rank ? view->sizes[0] : 1, 1};
-  VECTOR_FREE(results);
-  return result;
-}
-
 static Vector plus(const Scope *scope, const Vector *x, double addend) {
-  Tensor tensor = tensor_of(x);
-  Arg args[] = {{ARG_TENSOR, .index = 0}, {ARG_NUMBER, .dtype = DTYPE_NONE, .index = 0}};
-  return call(scope, (Call){row("add"), args, 2, &tensor, 1, (Number[]){number_float(addend)}, 1});
-}
-
-static void add_in_place(const Scope *scope, const Vector *x, double addend) {
-  Vector sum = plus(scope, x, addend);
-  Tensor to = tensor_of(x), from = tensor_of(&sum);
-  CHECK_OK(graph_assign(scope, &to, &from));
-  storage_destroy(sum.storage);
-  CHECK_OK(graph_end_op(scope));
+  Vector sum = {0};
+  CHECK_OK(vector_plus(scope, x, addend, &sum));
+  return sum;
 }
 
 static void writes_through_views_land(const Scope *scope) {
   Vector x = upload(DTYPE_F32, 6, (float[]){0, 1, 2, 3, 4, 5}, PAD_NEVER);
   int64_t programs = graph_stats().programs;
-  for (int i = 1; i <= 100; i++) add_in_place(scope, &(Vector){x.storage, DTYPE_F32, 3, 2, 1}, i);
+  for (int i = 1; i <= 100; i++) CHECK_OK(vector_add_in_place(scope, &(Vector){x.storage, DTYPE_F32, 3, 2, 1}, i));
   CHECK(element(&x, 2) == 2 && element(&x, 3) == 3 + 5050);
   CHECK(graph_stats().programs - programs <= 2);
   CHECK_EQUAL(graph_stats().bytes.current, 6 * sizeof(float));
@@ -85,7 +40,8 @@ static void one_program_sums_every_padded_length(void) {
   for (int64_t length = 2; length <= FIRST_BUCKET; length += 7) {
     Vector x = upload(DTYPE_F32, length, ones, DIM_BIT(0));
     Tensor tensor = tensor_of(&x);
-    Vector sum = call(&strict, (Call){row("sum"), &(Arg){ARG_TENSOR}, 1, &tensor, 1});
+    Vector sum = {0};
+    CHECK_OK(vector_call(&strict, (Call){row("sum"), &(Arg){ARG_TENSOR}, 1, &tensor, 1}, &sum));
     CHECK_OK(graph_end_op(&strict));
     CHECK(element(&sum, 0) == (float)length);
     storage_destroy(x.storage);
@@ -96,9 +52,8 @@ static void one_program_sums_every_padded_length(void) {
 
 static void a_bad_index_is_raised_once(void) {
   Vector x = upload(DTYPE_F32, 2, (float[]){5, 6}, PAD_NEVER), ids = upload(DTYPE_I64, 2, (int64_t[]){1, 2}, PAD_NEVER);
-  Arg args[] = {{ARG_TENSOR, .index = 0}, {ARG_INTS, 1, .ints = &(int64_t){0}}, {ARG_TENSOR, .index = 1}};
-  Vector picked = call(&strict, (Call){row("index_select"), args, 3, (Tensor[]){tensor_of(&x), tensor_of(&ids)}, 2});
-  CHECK_OK(graph_end_op(&strict));
+  Vector picked = {0};
+  CHECK_OK(vector_select(&strict, &x, &ids, &picked));
   CHECK_ERROR(download(&picked, (float[2]){0}), ERR_INDEX, "index_select");
   CHECK(element(&picked, 0) == 6);
   storage_destroy(x.storage);
@@ -130,7 +85,7 @@ static Recording *record_additions(int count) {
   Vector x = {NULL, DTYPE_F32, 1, 1};
   Tensor tensor = tensor_of(&x);
   CHECK_OK(recorder_add_placeholder(scope.recorder, &tensor.view, &x.storage));
-  for (int i = 0; i < count; i++) add_in_place(&scope, &x, 1);
+  for (int i = 0; i < count; i++) CHECK_OK(vector_add_in_place(&scope, &x, 1));
   Recording *recording;
   CHECK_OK(recorder_finish(&scope, &x.storage, 0, NULL, NULL, &recording));
   storage_destroy(x.storage);

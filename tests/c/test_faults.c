@@ -1,0 +1,75 @@
+// Fails the nth allocation, and the nth call into the plugin, for every n of one run. LeakSanitizer sees to the leaks.
+#include "base/fault.h"
+#include "graph/events.h"
+#include "support.h"
+#include "vector.h"
+
+static const Scope strict = {MODE_STRICT}, fused = {MODE_FUSE, .is_deterministic = true};
+
+enum { X, IDS, PICKED, SHIFTED, VECTOR_COUNT };
+
+// Uploads with and without padding, a write through a view, a checked index, a wait and a download.
+static Error *compute(const Scope *scope, Vector *v, float *result) {
+  TRY(vector_upload(&v[X], (float[]){0, 1, 2, 3, 4, 5}, PAD_NEVER));
+  TRY(vector_upload(&v[IDS], (int64_t[]){5, 2, 1}, DIM_BIT(0)));
+  TRY(vector_add_in_place(scope, &(Vector){v[X].storage, DTYPE_F32, 3, 2, 1}, 10));
+  TRY(vector_select(scope, &v[X], &v[IDS], &v[PICKED]));
+  TRY(vector_plus(scope, &v[PICKED], 100, &v[SHIFTED]));
+  TRY(graph_end_op(scope));
+  TRY(download(&v[SHIFTED], result));
+  TRY(graph_settle_compiles());
+  return graph_synchronize(scope);
+}
+
+static Error *run(const Scope *scope) {
+  Vector v[VECTOR_COUNT] = {{NULL, DTYPE_F32, 6, 1}, {NULL, DTYPE_I64, 3, 1}};
+  float result[3] = {0};
+  Error *error = compute(scope, v, result);
+  CHECK(error || (result[0] == 115 && result[1] == 102 && result[2] == 111));
+  for (int i = 0; i < VECTOR_COUNT; i++)
+    if (v[i].storage) storage_destroy(v[i].storage);
+  return error;
+}
+
+static void sweep(const Scope *scope, FaultKind kind, const char *name) {
+  int raised = 0, nth = 1;
+  for (;; nth++) {
+    graph_forget_programs();
+    fault_arm(kind, nth);
+    Error *error = run(scope);
+    if (fault_arm(kind, 0)) {
+      CHECK_OK(error);
+      break;
+    }
+    if (error) CHECK(error->kind == (kind == FAULT_PLUGIN_ERROR ? ERR_RUNTIME : ERR_OUT_OF_MEMORY));
+    // Only the plugin's faults can be made good, as by compiling what could not be loaded.
+    CHECK(error || kind != FAULT_ALLOCATION);
+    raised += error != NULL;
+    error_destroy(error);
+    error_destroy(graph_settle_compiles());
+    error_destroy(graph_synchronize(scope));
+    CHECK_OK(run(scope));
+    events_destroy(events_take());
+    GraphStats stats = graph_stats();
+    CHECK(stats.bytes.current == 0 && stats.pending_ops == 0);
+  }
+  printf("%s, mode %d: %d faults, of which %d were raised\n", name, (int)scope->mode, nth - 1, raised);
+  CHECK(raised > 0);
+}
+
+int main(void) {
+  char *directory = make_directory();
+  CHECK_OK(cache_configure(directory, 1 << 30, NULL));
+  CHECK_OK(graph_start(check_variable("SYSTOLIC_TEST_HOST_PLUGIN"), (Target){.checks_indices = true}, 0, NULL));
+  const Scope *scopes[] = {&strict, &fused};
+  for (int i = 0; i < COUNT_OF(scopes); i++) {
+    CHECK_OK(run(scopes[i]));
+    sweep(scopes[i], FAULT_PLUGIN_ERROR, "errors of the plugin");
+    sweep(scopes[i], FAULT_PLUGIN_MEMORY, "a full device");
+    sweep(scopes[i], FAULT_ALLOCATION, "allocations");
+  }
+  graph_shutdown();
+  graph_forget_programs();
+  remove_tree(directory);
+  return 0;
+}
