@@ -1,0 +1,59 @@
+"""Compares random programs with the CPU, and prints each that differs, shrunk, as a call of `programs.check`."""
+
+import argparse
+import collections
+import concurrent.futures
+import functools
+import multiprocessing
+import sys
+import warnings
+
+from tests.fuzz import programs
+
+BATCH = 50
+
+
+def failure_of(program):
+    try:
+        programs.check(program)
+    except Exception as error:
+        return error
+    return None
+
+
+def fails_with(kind, program):
+    return type(failure_of(program)) is kind
+
+
+def check_batch(seeds):
+    warnings.simplefilter("ignore")
+    totals = collections.Counter(programs=len(seeds))
+    for seed in seeds:
+        program = programs.generate(seed)
+        try:
+            for counts in programs.check(program):
+                totals.update(counts, runs=1)
+        except Exception as error:
+            totals["mismatches"] += 1
+            program = programs.shrink(program, functools.partial(fails_with, type(error)))
+            print(f"seed {seed}: check({program})\n{failure_of(program) or error!r}\n", flush=True)
+    return totals
+
+
+def main():
+    parser = argparse.ArgumentParser("python -m tests.fuzz", description=__doc__)
+    parser.add_argument("--first", type=int, default=0, help="seed")
+    parser.add_argument("--count", type=int, default=20_000)
+    parser.add_argument("--jobs", type=int, default=1)
+    arguments = parser.parse_args()
+    seeds, totals = range(arguments.first, arguments.first + arguments.count), collections.Counter(mismatches=0)
+    batches = [seeds[start : start + BATCH] for start in range(0, len(seeds), BATCH)]
+    with concurrent.futures.ProcessPoolExecutor(arguments.jobs, multiprocessing.get_context("spawn")) as pool:
+        for counts in pool.map(check_batch, batches):
+            totals.update(counts)
+            print(", ".join(f"{count} {name}" for name, count in totals.items()), flush=True)
+    sys.exit(totals["mismatches"] > 0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,71 @@
+"""Atheris's entry for the parsers in Python. An input's first byte chooses among them; each may only refuse it."""
+
+import contextlib
+import math
+import os
+import sys
+
+import atheris
+import torch  # noqa: F401 - before the instrumentation, which it would slow
+
+with atheris.instrument_imports(include=["systolic"]):
+    # The autoload has imported these.
+    for loaded in ("systolic._env", "systolic._slices", "systolic._protobuf"):
+        sys.modules.pop(loaded, None)
+        vars(sys.modules["systolic"]).pop(loaded.partition(".")[2], None)
+    from systolic import _env, _protobuf, _slices
+    from systolic._offline import optimized, verdict
+
+atheris.enabled_hooks.add("RegEx")
+
+
+def read_topology(data):
+    bounds = _slices.parse_topology(data.decode())
+    assert len(bounds) in (3, 4)
+    assert math.prod(bounds) > 0
+
+
+def read_addresses(data):
+    assert all(0 < int(each.rpartition(":")[2]) < 2**16 for each in _slices.parse_addresses(data.decode()))
+
+
+def read_size(data):
+    os.environ["FUZZED"] = data.decode()
+    assert 0 <= _env.byte_count("FUZZED", 0) < 2**63
+
+
+def read_program(data):
+    """The input is a whole program, and also the one computation of a sound one."""
+    with contextlib.suppress(ValueError):
+        _protobuf.without_trailing_zero(data)
+        optimized.count_cycles(data)
+    assert optimized.count_cycles(_protobuf.field(1, _protobuf.field(3, data))).by_origin.total() >= 0
+
+
+def read_refusal(data):
+    opening = ["", "Used ", "required for x (", "(size="][len(data) % 4]
+    ending = " of 16G hbm) exceeds available HBM) would exceed memory, space=hbm"
+    refusal = opening + data.decode() + ending[ending.index(")") * (len(data) % 4 > 1) :]
+    try:
+        assert not verdict._too_big(refusal, "v5e-1", "func.func @main() -> ()\n", 100).fits
+    except RuntimeError as error:
+        assert refusal in str(error)  # noqa: PT017 - either outcome is right
+
+
+PARSERS = [read_topology, read_addresses, read_size, read_program, read_refusal]
+
+
+def parse(data):
+    try:
+        PARSERS[data[0] % len(PARSERS)](data[1:]) if data else None
+    except ValueError as error:
+        # Ours name what was being read. Python's own, from int() or float(), do not.
+        if not isinstance(error, UnicodeError) and not any(
+            word in str(error) for word in ("TORCH_TPU", "FUZZED", "libtpu", "null byte")
+        ):
+            raise
+
+
+if __name__ == "__main__":
+    atheris.Setup(sys.argv, parse)
+    atheris.Fuzz()
