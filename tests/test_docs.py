@@ -1,0 +1,47 @@
+"""The documentation's Python samples run, and its links lead somewhere."""
+
+import re
+import socket
+from pathlib import Path
+
+import pytest
+
+from tests import ROOT
+from tests.support import needs_libtpu, run_python
+
+PAGES = sorted(
+    str(each.relative_to(ROOT)) for glob in ("*.md", "docs/*.md", "skills/*/*.md") for each in ROOT.glob(glob)
+)
+MARKS = {"docs/offline.md": needs_libtpu}
+
+
+def samples(page):
+    return re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(), re.MULTILINE | re.DOTALL)
+
+
+def anchors(path):
+    titles = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
+
+
+# The frameworks' own environments run their page's samples.
+@pytest.mark.parametrize(
+    "page",
+    [pytest.param(each, marks=MARKS.get(each, ())) for each in PAGES if samples(each) and "integrations" not in each],
+)
+def test_samples_run_in_order(page, tmp_path):
+    script = tmp_path / "samples.py"
+    script.write_text("\n".join([f"import os; os.chdir({str(tmp_path)!r})", *samples(page)]))
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    run_python(script, {"RANK": 0, "WORLD_SIZE": 1, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port})
+
+
+def test_links_lead_somewhere():
+    broken = []
+    for page in PAGES:
+        for name, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", (ROOT / page).read_text()):
+            target = (ROOT / page).parent / (name or Path(page).name)
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page}: {name}#{anchor}")
+    assert broken == []
