@@ -3,6 +3,7 @@
 import re
 import sys
 import sysconfig
+import threading
 from pathlib import Path
 from types import FrameType
 from typing import NamedTuple
@@ -50,8 +51,10 @@ def is_users(file: str) -> bool:
 
 
 def _backward_caller() -> FrameType | None:
-    frames = sys._current_frames().values()
-    return next((frame for frame in frames if frame.f_code.co_name == "_engine_run_backward"), None)
+    frames = sys._current_frames()
+    # This very frame would make a cycle, which would keep the user's tensors until a garbage collection.
+    del frames[threading.get_ident()]
+    return next((frame for frame in frames.values() if frame.f_code.co_name == "_engine_run_backward"), None)
 
 
 def _search(frame: FrameType | None) -> SourceLine | None:

@@ -61,4 +61,4 @@ def sweep(fault, mode, every=1):
                 settle()
             assert_same(train("tpu"), expected)
             settle()
-            assert torch.tpu.memory_allocated() == allocated
+            assert torch.tpu.memory_allocated() == allocated, (faults, torch.tpu.memory_allocated(), allocated)

@@ -24,9 +24,8 @@ def test_a_failed_launch_names_its_ops_and_spares_other_tensors():
     x.neg().cpu()
     torch.tpu.synchronize()
     testing.arm_fault(testing.Fault.PLUGIN_ERROR, 1)
-    failed = x.neg()
     with pytest.raises(RuntimeError, match="The program that failed computes neg"):
-        (failed + spared).cpu()
+        (x.neg() + spared).cpu()
     assert_same((spared, x.neg()), (torch.ones(3).exp(), -torch.ones(3)))
 
 
