@@ -74,6 +74,7 @@ def apply(names, draws, x, y):
     return x
 
 
+@torch.no_grad()
 def assert_equal(pair):
     torch.testing.assert_close(pair[1].cpu(), pair[0], rtol=0, atol=0)
 
