@@ -1,0 +1,96 @@
+"""What the plugin does not do. Each of these would otherwise be ignored, or fail far from its cause."""
+
+from collections.abc import Mapping
+from typing import Any
+
+_OTHER_MODEL = "serve another model"
+
+
+def refusal(feature: str, fix: str = _OTHER_MODEL) -> ValueError:
+    return ValueError(f"Systolic's vLLM plugin does not support {feature}; {fix}")
+
+
+def _refuse(features: Mapping[tuple[str, str], object]) -> None:
+    """Raises for the first (feature, fix) whose value is true."""
+    for (feature, fix), is_wanted in features.items():
+        if is_wanted:
+            raise refusal(feature, fix)
+
+
+def check_config(config: Any) -> None:
+    if config.model_config is not None:
+        _check_model(config.model_config)
+    parallel, cache, offload = config.parallel_config, config.cache_config, config.offload_config
+    _refuse(
+        {
+            ("pipeline parallelism", "use --tensor-parallel-size"): parallel.pipeline_parallel_size > 1,
+            ("data parallelism", "start a server for each replica"): parallel.data_parallel_size > 1,
+            ("context parallelism", "use --tensor-parallel-size alone"): (
+                parallel.decode_context_parallel_size > 1 or parallel.prefill_context_parallel_size > 1
+            ),
+            ("LoRA", "merge the adapter into the weights"): config.lora_config,
+            ("speculative decoding", "leave out --speculative-config"): config.speculative_config,
+            ("watermarks", "leave out --watermark-config"): config.watermark_config,
+            ("moving the KV cache", "leave out --kv-transfer-config and --kv-offloading-size"): (
+                config.kv_transfer_config or cache.kv_offloading_size
+            ),
+            ("offloading weights", "use --tensor-parallel-size"): (
+                offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size
+            ),
+            ("weight transfer engines", "leave out --weight-transfer-config"): config.weight_transfer_config,
+            ("auxiliary outputs", "leave out --aux-output-config"): config.aux_output_config.enabled,
+            (f"a KV cache of {cache.cache_dtype}", "leave out --kv-cache-dtype"): cache.cache_dtype != "auto",
+            ("prefix hits within a block", "leave out --prefix-match-unit"): cache.prefix_match_unit,
+            ("fast prefill for shared caches", "leave out --kv-sharing-fast-prefill"): cache.kv_sharing_fast_prefill,
+            ("model runner V2", "unset VLLM_USE_V2_MODEL_RUNNER"): config.use_v2_model_runner,
+        }
+    )
+
+
+def _check_model(model: Any) -> None:
+    _refuse(
+        {
+            (f"{model.runner_type} models", "serve one that generates text"): model.runner_type != "generate",
+            (f"{model.quantization} quantization", "serve unquantized weights"): model.quantization,
+            ("multimodal models", _OTHER_MODEL): model.is_multimodal_model or model.uses_mrope,
+            ("encoder-decoder models", _OTHER_MODEL): model.is_encoder_decoder,
+            ("diffusion models", _OTHER_MODEL): model.is_diffusion,
+            ("state-space layers", _OTHER_MODEL): model.is_attention_free or model.is_hybrid,
+            ("mixtures of experts", _OTHER_MODEL): model.is_moe,
+            ("embeddings as prompts", "leave out --enable-prompt-embeds"): model.enable_prompt_embeds,
+            ("custom logits processors", "leave out --logits-processors"): model.logits_processors,
+            ("sampling masks", "leave out --return-sampling-mask"): model.return_sampling_mask,
+            ("trace replay", "leave out --enable-trace-replay"): model.enable_trace_replay,
+            (model.logprobs_mode, "give --logprobs-mode raw_logprobs or raw_logits"): (
+                model.logprobs_mode not in ("raw_logprobs", "raw_logits")
+            ),
+        }
+    )
+
+
+def check_attention_choice(selected_backend: Any, wanted: Any) -> None:
+    _refuse(
+        {
+            ("a choice of attention backend", "leave out --attention-backend"): selected_backend is not None,
+            ("latent attention", "set VLLM_MLA_DISABLE=1"): wanted.use_mla,
+            ("sparse attention", _OTHER_MODEL): wanted.use_sparse or wanted.use_rswa,
+            ("attention sinks", _OTHER_MODEL): wanted.has_sink,
+            ("attention that is not causal", _OTHER_MODEL): (
+                wanted.attn_type != "decoder" or wanted.use_non_causal or wanted.use_mm_prefix
+            ),
+            ("batch invariance", "unset VLLM_BATCH_INVARIANT"): wanted.use_batch_invariant,
+        }
+    )
+
+
+def check_attention_layer(alibi_slopes: object, extras: Mapping[str, object]) -> None:
+    if given := [name for name, value in {"alibi_slopes": alibi_slopes, **extras}.items() if value is not None]:
+        raise refusal(f"attention with {' and '.join(given)}")
+
+
+def check_request(params: Any) -> None:
+    """Raises what the server answers with status 400."""
+    from vllm.exceptions import VLLMValidationError
+
+    if getattr(params, "thinking_token_budget", None) is not None:
+        raise VLLMValidationError(str(refusal("thinking_token_budget", "use max_tokens")))

@@ -1,0 +1,178 @@
+"""Chooses tokens on the device. Options are data, so the programs depend only on the count of rows.
+
+Each stage is a program of its own, which is skipped unless a row needs it. A greedy batch runs none of them.
+"""
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from vllm.sampling_params import MAX_LOGPROB_TOKEN_IDS
+
+from systolic.integrations.vllm.batch import Request
+from systolic.integrations.vllm.edits import allowed_tokens, edits_for
+from systolic.integrations.vllm.programs import Programs
+
+_EDITS_PER_LAUNCH = 2048
+_BITS_UP_TO_ONE = 30
+
+
+class Scores(NamedTuple):
+    """One position's logprobs. The first is the chosen token's."""
+
+    tokens: np.ndarray
+    logprobs: np.ndarray
+    rank: int
+
+
+def _with_likeliest(logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    return logits, logits.argmax(1)
+
+
+def _mask(logits: torch.Tensor, allowed: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    return _with_likeliest(logits.where(allowed, -math.inf))
+
+
+def _edit(logits: torch.Tensor, places: torch.Tensor, amounts: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    (rows, tokens), (bias, repetition, penalty) = places.unbind(1), amounts.unbind(1)
+    biased = logits[rows, tokens] + bias
+    lowered = torch.where(biased > 0, biased / repetition, biased * repetition)
+    return _with_likeliest(logits.index_put((rows, tokens), lowered - penalty))
+
+
+def _weigh(logits: torch.Tensor, temperature: torch.Tensor, min_p: torch.Tensor) -> torch.Tensor:
+    """Probabilities as fractions of the largest."""
+    weights = ((logits - logits.amax(1, keepdim=True)) / temperature).exp()
+    return weights.where(weights >= min_p, 0)
+
+
+def _truncate(weights: torch.Tensor, limit: torch.Tensor, limits_mass: torch.Tensor) -> torch.Tensor:
+    """Keeps the heaviest tokens, and their equals, until they reach a count or a fraction of the mass.
+
+    Floats that are not negative are ordered as their bits are. Finding the threshold bit by bit is cheaper than a sort.
+    """
+    shares, bits = weights.where(limits_mass, 1), weights.view(torch.int32)
+    needed = torch.where(limits_mass, limit * weights.sum(1, keepdim=True), limit).clamp(min=1)
+    threshold = torch.zeros_like(bits[:, :1])
+    for place in reversed(range(_BITS_UP_TO_ONE)):
+        raised = threshold + (1 << place)
+        threshold = raised.where(shares.where(bits >= raised, 0).sum(1, keepdim=True) >= needed, threshold)
+    return weights.where(bits >= threshold, 0)
+
+
+def _draw(weights: torch.Tensor, uniform: torch.Tensor) -> torch.Tensor:
+    # The sums are rounded in groups, so they may rise even at a token that has no weight.
+    reached = weights.cumsum(1).where(weights > 0, -1)
+    return (reached >= uniform * reached.amax(1, keepdim=True)).int().argmax(1)
+
+
+def _score(logits: torch.Tensor, listed: torch.Tensor, *, count: int, normalizes: bool) -> tuple[torch.Tensor, ...]:
+    """The scores of the listed tokens, the rank of the first of them, and the best scores with their tokens."""
+    scores = logits.log_softmax(1) if normalizes else logits
+    of_listed = scores.gather(1, listed)
+    ranks = (scores >= of_listed[:, :1]).sum(1, dtype=torch.int32)
+    return of_listed, ranks, *scores.topk(min(count, scores.shape[1]))
+
+
+def _column(values: Sequence[float], rows: int, padding: float) -> np.ndarray:
+    column = np.full((rows, 1), padding, np.float32)
+    column[: len(values), 0] = values
+    return column
+
+
+class Sampler:
+    def __init__(self, model_config: Any) -> None:
+        # Seeded alike on every rank, since each must choose the same tokens.
+        self._generator = np.random.default_rng(model_config.seed % 2**64)
+        most = model_config.get_vocab_size() if model_config.max_logprobs == -1 else model_config.max_logprobs
+        normalizes = model_config.logprobs_mode == "raw_logprobs"
+        self._score = Programs(functools.partial(_score, count=max(most, 1), normalizes=normalizes))
+        self._mask, self._edit, self._weigh, self._truncate, self._draw = map(
+            Programs, (_mask, _edit, _weigh, _truncate, _draw)
+        )
+
+    def warm_up(self, logits: torch.Tensor) -> None:
+        """Launches every stage for this count of rows."""
+        ones = _column([], len(logits), 1)
+        self._mask(logits, np.ones(logits.shape, np.bool_))
+        self._edit(logits, np.zeros((_EDITS_PER_LAUNCH, 2), np.int32), np.ones((_EDITS_PER_LAUNCH, 3), np.float32))
+        self._draw(self._truncate(self._weigh(logits, ones, ones), ones, np.array(True)), ones)
+        self._score(logits, np.zeros((len(logits), 1 + MAX_LOGPROB_TOKEN_IDS), np.int64))
+
+    def choose(
+        self,
+        logits: torch.Tensor,
+        likeliest: torch.Tensor,
+        requests: Sequence[Request],
+        grammars: Mapping[str, np.ndarray],
+    ) -> list[int]:
+        """The next token of each request. The rows of `logits` beyond them are padding."""
+        logits, likeliest = self._constrain(logits, likeliest, requests, grammars)
+        is_random = [request.params.temperature > 0 for request in requests]
+        drawn = self._sample(logits, requests).tolist() if any(is_random) else []
+        greedy = [] if all(is_random) else likeliest.tolist()
+        return [(drawn if draws else greedy)[row] for row, draws in enumerate(is_random)]
+
+    def scores(
+        self, logits: torch.Tensor, chosen: Sequence[int], wanted: Sequence[int | Sequence[int]]
+    ) -> list[Scores]:
+        """Beside its chosen token, a row wants a list of tokens, or a count of the likeliest, which is -1 for all."""
+        listed = np.zeros((len(logits), 1 + MAX_LOGPROB_TOKEN_IDS), np.int64)
+        listed[: len(chosen), 0] = chosen
+        for row, others in enumerate(wanted):
+            if not isinstance(others, int):
+                listed[row, 1 : 1 + len(others)] = others
+        of_listed, ranks, of_best, best = (each.cpu().numpy() for each in self._score(logits, listed))
+
+        def row_scores(row: int, others: int | Sequence[int]) -> Scores:
+            if not isinstance(others, int):
+                return Scores(listed[row, : 1 + len(others)], of_listed[row, : 1 + len(others)], ranks[row])
+            kept = slice(None if others == -1 else others)
+            tokens = np.append(listed[row, 0], best[row, kept])
+            return Scores(tokens, np.append(of_listed[row, 0], of_best[row, kept]), ranks[row])
+
+        return [row_scores(row, others) for row, others in enumerate(wanted)]
+
+    def _constrain(
+        self,
+        logits: torch.Tensor,
+        likeliest: torch.Tensor,
+        requests: Sequence[Request],
+        grammars: Mapping[str, np.ndarray],
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        vocabulary = logits.shape[1]
+        masks = [allowed_tokens(request, grammars.get(request.name), vocabulary) for request in requests]
+        if any(mask is not None for mask in masks):
+            allowed = np.ones(logits.shape, np.bool_)
+            for row, mask in enumerate(masks):
+                allowed[row] = True if mask is None else mask
+            logits, likeliest = self._mask(logits, allowed)
+        edits = [
+            (row, *edit) for row, request in enumerate(requests) for edit in edits_for(request, masks[row], vocabulary)
+        ]
+        for start in range(0, len(edits), _EDITS_PER_LAUNCH):
+            # Copies of an edit fill the table. They all write the same value.
+            table = np.resize(np.array(edits[start : start + _EDITS_PER_LAUNCH]), (_EDITS_PER_LAUNCH, len(edits[0])))
+            logits, likeliest = self._edit(logits, table[:, :2].astype(np.int32), table[:, 2:].astype(np.float32))
+        return logits, likeliest
+
+    def _sample(self, logits: torch.Tensor, requests: Sequence[Request]) -> torch.Tensor:
+        (rows, vocabulary), options = logits.shape, [request.params for request in requests]
+        temperatures = _column([each.temperature or 1 for each in options], rows, 1)
+        weights = self._weigh(logits, temperatures, _column([each.min_p for each in options], rows, 0))
+        counts = [each.top_k if 0 < each.top_k < vocabulary else math.inf for each in options]
+        masses = [each.top_p if each.top_p < 1 else math.inf for each in options]
+        for limits, limits_mass in ((counts, False), (masses, True)):
+            if min(limits) < math.inf:
+                weights = self._truncate(weights, _column(limits, rows, math.inf), np.array(limits_mass))
+        drawn: torch.Tensor = self._draw(weights, _column([self._uniform(each) for each in requests], rows, 0))
+        return drawn
+
+    def _uniform(self, request: Request) -> float:
+        """With a seed it depends on nothing but the position, so neither on the batch nor on preemption."""
+        if request.params.seed is None:
+            return self._generator.random()
+        return np.random.default_rng([request.params.seed % 2**64, len(request.tokens)]).random()

@@ -1,0 +1,140 @@
+"""The process that owns a device: it loads the model, sizes the KV cache, and hands steps to the runner."""
+
+import datetime
+import math
+import os
+import time
+from typing import Any
+
+import torch
+from vllm.config import set_current_vllm_config
+from vllm.distributed import (
+    destroy_distributed_environment,
+    destroy_model_parallel,
+    ensure_model_parallel_initialized,
+    init_distributed_environment,
+)
+from vllm.logger import init_logger
+from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+from vllm.model_executor.model_loader import get_model
+from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, ModelRunnerOutput
+from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
+
+from systolic import tpu
+from systolic.integrations._serving import unpad
+from systolic.integrations.vllm import limits
+from systolic.integrations.vllm.model import PagedModel
+from systolic.integrations.vllm.runner import MOST_LOGIT_ROWS, Runner
+
+# vLLM shows only the loggers under its own name.
+logger = init_logger("vllm.systolic")
+
+# The host's memory is not the server's alone.
+_HOST_CACHE_BYTES = 2 << 30
+_LIVE_COPIES_OF_LOGITS = 6
+
+
+class Worker(WorkerBase):
+    runner: Runner
+
+    def init_device(self) -> None:
+        parallel = self.parallel_config
+        if parallel.world_size > 1:
+            # The runtime takes its chip and its place in the slice from what torchrun would have set.
+            os.environ.update(
+                RANK=str(self.rank),
+                LOCAL_RANK=str(self.local_rank),
+                WORLD_SIZE=str(parallel.world_size),
+                LOCAL_WORLD_SIZE=str(parallel.local_world_size),
+            )
+        tpu.init()
+        self.device = torch.device("tpu", 0)
+        seconds = parallel.distributed_timeout_seconds
+        timeout = None if seconds is None else datetime.timedelta(seconds=seconds)
+        init_distributed_environment(
+            parallel.world_size, self.rank, self.distributed_init_method, self.local_rank, "tpu_dist", timeout
+        )
+        ensure_model_parallel_initialized(parallel.tensor_parallel_size, 1)
+        torch.manual_seed(self.model_config.seed)
+
+    def load_model(self, *, load_dummy_weights: bool = False) -> None:
+        if load_dummy_weights:
+            self.load_config.load_format = "dummy"
+        with set_current_vllm_config(self.vllm_config), torch.no_grad():
+            self._model: torch.nn.Module = get_model(vllm_config=self.vllm_config)
+            for weight in (*self._model.parameters(), *self._model.buffers()):
+                if weight.device.type == "tpu":
+                    unpad(weight)
+
+    def get_model(self) -> torch.nn.Module:
+        return self._model
+
+    def get_supported_tasks(self) -> tuple[str, ...]:
+        return ("generate",)
+
+    def get_kv_cache_spec(self) -> dict[str, Any]:
+        specs = {}
+        for name, layer in self.compilation_config.static_forward_context.items():
+            if not isinstance(layer, AttentionLayerBase):
+                continue
+            if type(layer) is not Attention:
+                raise limits.refusal(f"{type(layer).__name__} layers")
+            if layer.kv_sharing_target_layer_name is None:
+                specs[name] = layer.get_kv_cache_spec(self.vllm_config)
+        return specs
+
+    def determine_available_memory(self) -> int:
+        """The bytes for the KV cache."""
+        if self.cache_config.kv_cache_memory_bytes:
+            return int(self.cache_config.kv_cache_memory_bytes)
+        free, total = tpu.mem_get_info()
+        logits = _LIVE_COPIES_OF_LOGITS * MOST_LOGIT_ROWS * self.vocab_size * torch.float32.itemsize
+        available = int(free - total * (1 - self.cache_config.gpu_memory_utilization) - logits)
+        if tpu.runtime() == "tpu":
+            return available
+        page_bytes = sum(spec.page_size_bytes for spec in self.get_kv_cache_spec().values())
+        request_bytes = page_bytes * (math.ceil(self.model_config.max_model_len / self.cache_config.block_size) + 1)
+        wanted = min(request_bytes * self.scheduler_config.max_num_seqs, _HOST_CACHE_BYTES)
+        return int(min(available, max(wanted, request_bytes)))
+
+    def update_max_model_len(self, max_model_len: int) -> None:
+        self.model_config.max_model_len = max_model_len
+
+    def initialize_from_config(self, kv_cache_config: Any) -> None:
+        if len(kv_cache_config.kv_cache_groups) != 1:
+            raise limits.refusal("layers whose caches need separate page tables")
+        specs = self.get_kv_cache_spec()
+        (page_size,) = {spec.block_size for spec in specs.values()}
+        model = PagedModel(self.vllm_config, self._model, specs, kv_cache_config.num_blocks)
+        self.runner = Runner(self.vllm_config, model, page_size)
+
+    def compile_or_warm_up_model(self) -> CompilationTimes:
+        logger.info("Compiling steps of %s tokens, for the %s runtime", self.runner.token_buckets, tpu.runtime())
+        start = time.perf_counter()
+        with set_current_vllm_config(self.vllm_config):
+            self.runner.warm_up()
+        return CompilationTimes(language_model=time.perf_counter() - start, encoder=0.0)
+
+    def execute_model(self, scheduler_output: Any) -> ModelRunnerOutput | None:
+        """None asks for `sample_tokens`. In between, the engine works out the grammars' masks."""
+        self.runner.launch(scheduler_output)
+        return None if scheduler_output.total_num_scheduled_tokens else EMPTY_MODEL_RUNNER_OUTPUT
+
+    def sample_tokens(self, grammar_output: Any) -> ModelRunnerOutput:
+        return self.runner.sample(grammar_output)
+
+    def device_stats(self) -> dict[str, float]:
+        """`torch.tpu.stats()` and bytes of memory, for `collective_rpc("device_stats")`."""
+        return tpu.stats() | {
+            "memory_allocated": tpu.memory_allocated(),
+            "max_memory_allocated": tpu.max_memory_allocated(),
+            "kv_cache_bytes": sum(cache.nbytes for cache in self.runner.model.caches),
+        }
+
+    def reset_encoder_cache(self) -> None:
+        """The engine calls this when it pauses. No model here has an encoder."""
+
+    def shutdown(self) -> None:
+        destroy_model_parallel()
+        destroy_distributed_environment()
