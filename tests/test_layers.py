@@ -1,9 +1,11 @@
 """Each layer of src/ includes only itself and those below it, and only the shim sees PyTorch or Python."""
 
 import re
+import subprocess
 
 import pytest
 
+from systolic import _C
 from tests import ROOT
 
 SOURCE = ROOT / "src"
@@ -29,3 +31,8 @@ def test_includes_point_downward(layer):
     if layer != "shim":
         forbidden |= HOST_LANGUAGE_HEADERS
     assert [f"{path}: {header}" for path, header in includes(layer) if header.split("/")[0] in forbidden] == []
+
+
+def test_the_module_exports_its_entry_point_alone():
+    listed = subprocess.check_output(["nm", "--dynamic", "--defined-only", _C.__file__], text=True)
+    assert [line.split()[-1] for line in listed.splitlines()] == ["PyInit__C"]
