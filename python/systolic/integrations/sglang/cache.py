@@ -1,0 +1,38 @@
+"""The KV cache. Its keys and values are on the device, and SGLang's account of its pages is on the host."""
+
+from typing import Any
+
+import torch
+from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool
+from sglang.srt.runtime_context import get_parallel, get_schedule
+from sglang.srt.utils import get_available_gpu_memory
+
+from systolic import tpu
+from systolic.integrations._serving import upload
+from systolic.integrations.sglang import limits
+
+# The host's memory is not the server's alone.
+_HOST_CACHE_BYTES = 2 << 30
+
+
+class DeviceCache(MHATokenToKVPool):
+    def _create_buffers_normal(self) -> None:
+        """Each buffer is [slots, heads, features], and has a storage of its own, so that it can be donated."""
+        if self.kv_cache_layout != "nhd":
+            raise limits.refusal(f"the cache layout {self.kv_cache_layout}", "unset SGLANG_USE_HND_KVCACHE")
+        self.k_buffer, self.v_buffer = (
+            [upload(torch.zeros(shape, dtype=self.store_dtype, device="cpu")) for _ in range(self.layer_num)]
+            for shape in self._kv_buffer_shapes()
+        )
+
+
+def budget(configurator: Any, free_gib_before_loading: float) -> int:
+    """The bytes for the cache, the same on every rank. SGLang would measure where its page tables are, on the host."""
+    world, schedule = get_parallel().world_group, get_schedule()
+    free_gib = get_available_gpu_memory(
+        "tpu", configurator.gpu_id, distributed=world.world_size > 1, cpu_group=world.cpu_group
+    )
+    available = int((free_gib - free_gib_before_loading * (1 - schedule.mem_fraction_static)) * 2**30)
+    if available <= 0:
+        raise ValueError("The weights leave no memory for the KV cache; raise --mem-fraction-static or --tp-size")
+    return min(available, _HOST_CACHE_BYTES) if tpu.runtime() == "host" and not schedule.max_total_tokens else available

@@ -1,0 +1,74 @@
+"""What SGLang's platform interface has no method for, through its registries of hooks and of attention backends."""
+
+import os
+import pkgutil
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from sglang.srt.arg_groups.choices import add_attention_backend_choices
+from sglang.srt.layers.attention.attention_registry import register_attention_backend
+from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+from sglang.srt.runtime_context import get_device, get_parallel
+
+from systolic import tpu
+from systolic.integrations.sglang import cache, limits
+from systolic.integrations.sglang.attention import PagedAttention
+from systolic.integrations.sglang.platform import ATTENTION_BACKEND
+from systolic.integrations.sglang.runner import Runner
+
+
+def _start_device(**_arguments: object) -> None:
+    """The runtime takes its chip and its place in the slice from what torchrun would have set."""
+    parallel = get_parallel()
+    os.environ["LOCAL_RANK"] = str(get_device().gpu_id)
+    if parallel.tp_size > 1:
+        ranks = str(parallel.tp_size)
+        os.environ.update(RANK=str(parallel.tp_rank), WORLD_SIZE=ranks, LOCAL_WORLD_SIZE=ranks)
+    tpu.init()
+    # Helpers that SGLang decorates with torch.compile would have Inductor compile for the host while it serves.
+    torch.compiler.set_stance("force_eager")
+
+
+def _check_request(_manager: object, obj: object, *_arguments: object, **_keywords: object) -> None:
+    limits.check_request(obj)
+
+
+def _add_statistics(reply: Any, scheduler: Any, _request: object) -> None:
+    """For /server_info."""
+    reply.internal_state["tpu"] = tpu.stats() | {
+        "memory_allocated": tpu.memory_allocated(),
+        "max_memory_allocated": tpu.max_memory_allocated(),
+        "kv_cache_bytes": int(sum(scheduler.tp_worker.model_runner.token_to_kv_pool.get_kv_size_bytes())),
+    }
+
+
+def _softcap_in_place(logits: torch.Tensor, cap: float) -> torch.Tensor:
+    """SGLang's own is a Triton kernel."""
+    return logits.div_(cap).tanh_().mul_(cap)
+
+
+_HOOKS: dict[str, tuple[HookType, Callable[..., object]]] = {
+    "distributed.bootstrap.init_parallel_runtime": (HookType.BEFORE, _start_device),
+    "model_executor.model_runner.ModelRunner": (HookType.REPLACE, Runner),
+    "mem_cache.kv_cache_configurator.KVCacheConfigurator._profile_available_bytes": (HookType.REPLACE, cache.budget),
+    "managers.tokenizer_manager.TokenizerManager._validate_one_request": (HookType.BEFORE, _check_request),
+    "managers.scheduler.Scheduler.get_internal_state": (HookType.AFTER, _add_statistics),
+    "layers.logits_processor.fused_softcap": (HookType.REPLACE, _softcap_in_place),
+}
+
+
+def register() -> None:
+    for target, (kind, hook) in _HOOKS.items():
+        HookRegistry.register(f"sglang.srt.{target}", hook, kind)
+    add_attention_backend_choices([ATTENTION_BACKEND])
+    register_attention_backend(ATTENTION_BACKEND)(_attention_backend)
+
+
+def _attention_backend(runner: object) -> PagedAttention:
+    """SGLang only logs a hook that it could not apply. No server starts without coming here."""
+    for target, (_, hook) in _HOOKS.items():
+        found = pkgutil.resolve_name(f"sglang.srt.{target}")
+        if found is not hook and not hasattr(found, "__wrapped__"):
+            raise limits.refusal(f"an SGLang whose {target} cannot be hooked", "install the tested release")
+    return PagedAttention(runner)

@@ -1,0 +1,114 @@
+"""An SGLang model as two functions of tensors: a step through its layers, and its head.
+
+Weights and caches are arguments, so a program sees weights that are updated later, and is donated the caches.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from sglang.srt.layers.logits_processor import LogitsMetadata, LogitsProcessor, LogitsProcessorOutput
+from sglang.srt.model_executor.forward_batch_info import ForwardBatch
+from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
+from sglang.srt.model_executor.forward_mode import CaptureHiddenMode, ForwardMode
+from sglang.srt.runtime_context import get_forward
+
+from systolic.integrations._serving import unpad
+from systolic.integrations.sglang import limits
+from systolic.integrations.sglang.attention import PagedAttention, PagedBatch
+
+
+class _Caller(torch.nn.Module):
+    """`functional_call` can only call `forward`."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, function: Callable[[], object]) -> object:
+        return function()
+
+
+class _HeadInterceptor(torch.nn.Module):
+    """Stands in for the logits processor, which is the only way to a model's hidden states and to its head."""
+
+    def forward(
+        self, _tokens: object, hidden: torch.Tensor, lm_head: object, *_unused: object, **_keywords: object
+    ) -> LogitsProcessorOutput:
+        self.found = (lm_head,)
+        return LogitsProcessorOutput(next_token_logits=None, hidden_states=hidden)
+
+
+class PagedModel:
+    def __init__(self, model: Any, attention: PagedAttention) -> None:
+        self.processor: Any = getattr(model, "logits_processor", None)
+        if type(self.processor) is not LogitsProcessor:
+            raise limits.refusal("models that compute their logits in a way of their own")
+        self._model, self._attention, self._caller = model, attention, _Caller(model)
+        self.lm_head: object = None
+        weights = dict(self._caller.named_parameters()) | dict(self._caller.named_buffers())
+        weights = {name: weight for name, weight in weights.items() if weight.device.type == "tpu"}
+        self._weight_names, self.weights = list(weights), list(weights.values())
+        for weight in self.weights:
+            unpad(weight)
+        self.caches = [*attention.token_to_kv_pool.k_buffer, *attention.token_to_kv_pool.v_buffer]
+
+    def step(
+        self,
+        tokens: torch.Tensor,
+        positions: torch.Tensor,
+        slots: torch.Tensor,
+        page_table: torch.Tensor,
+        query_starts: torch.Tensor,
+        lengths: torch.Tensor,
+        *caches_and_weights: torch.Tensor,
+    ) -> torch.Tensor:
+        """Writes the tokens' keys and values into the caches, and returns their last hidden states."""
+        caches, weights = caches_and_weights[: len(self.caches)], caches_and_weights[len(self.caches) :]
+        layers = len(caches) // 2
+        # What would differ between launches is left out, so a model that reads it fails instead of recording one value.
+        batch = ForwardBatch(
+            forward_mode=ForwardMode.EXTEND,
+            batch_size=None,
+            input_ids=tokens,
+            req_pool_indices=None,
+            seq_lens=None,
+            out_cache_loc=slots,
+            seq_lens_sum=None,
+            positions=positions,
+            capture_hidden_mode=CaptureHiddenMode.NULL,
+        )
+        with self._headless(
+            batch, PagedBatch(slots, page_table, query_starts, lengths, caches[:layers], caches[layers:])
+        ):
+            output = self._using(weights, lambda: self._model.forward(tokens, positions, batch))
+        hidden: torch.Tensor = output.hidden_states
+        return hidden
+
+    def head(
+        self, hidden: torch.Tensor, rows: torch.Tensor, *weights: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """The float32 logits of some rows, and the likeliest token of each. A step must have come first."""
+        metadata = LogitsMetadata(forward_mode=ForwardMode.DECODE, capture_hidden_mode=CaptureHiddenMode.NULL)
+        output = self._using(weights, lambda: self.processor(None, hidden[rows], self.lm_head, metadata))
+        logits = output.next_token_logits.contiguous()
+        return logits, logits.argmax(1)
+
+    @contextlib.contextmanager
+    def _headless(self, batch: ForwardBatch, paged: PagedBatch) -> Iterator[None]:
+        interceptor = _HeadInterceptor()
+        self._model.logits_processor, self._attention.forward_metadata = interceptor, paged
+        try:
+            with (
+                get_forward().scoped(forward_batch=batch),
+                forward_context(ForwardContext(attn_backend=self._attention), forward_batch=batch),
+            ):
+                yield
+        finally:
+            self._model.logits_processor, self._attention.forward_metadata = self.processor, None
+        (self.lm_head,) = interceptor.found
+
+    def _using(self, weights: Sequence[torch.Tensor], function: Callable[[], object]) -> Any:
+        named = dict(zip(self._weight_names, weights, strict=True))
+        return torch.func.functional_call(self._caller, named, (function,))

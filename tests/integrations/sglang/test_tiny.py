@@ -1,0 +1,137 @@
+"""Scheduling and sampling, on a small random Llama, in one process and in two."""
+
+import collections
+
+import pytest
+import torch
+
+from tests.integrations.sglang.servers import serve
+from tests.integrations.vllm.models import TINY_VOCABULARY, greedy, logprobs, random_prompts, save_tiny
+
+FLAGS = "--dtype=float32", "--skip-tokenizer-init", "--max-running-requests=12", "--max-total-tokens=640"
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("llama")
+
+
+@pytest.fixture(scope="module")
+def model(folder):
+    return save_tiny(folder)
+
+
+@pytest.fixture(scope="module", params=[1, 2], ids=["one_process", "two_processes"])
+def server(request, folder, model):
+    with serve(
+        folder, *FLAGS, "--chunked-prefill-size=512", "--enable-mixed-chunk", f"--tp-size={request.param}"
+    ) as each:
+        yield each
+
+
+def test_lengths_around_pages_and_buckets(server, model):
+    prompts = random_prompts(1, 2, 7, 8, 9, 15, 16, 17, 31, 32, 33, 40, 64, 129, 200)
+    assert server.tokens(prompts, 12) == [greedy(model, prompt, 12) for prompt in prompts]
+
+
+def test_a_batch_that_is_cut_within_a_prompt(server, model):
+    prompts = random_prompts(*[50] * 3, seed=1)
+    assert server.tokens(prompts, 3) == [greedy(model, prompt, 3) for prompt in prompts]
+
+
+def test_requests_that_outgrow_the_cache_are_retracted_and_resumed(server, model):
+    prompts = random_prompts(*[10] * 6, seed=2)
+    # With ignore_eos the scheduler would reserve all that they could need.
+    replies = server.generate(prompts, 130, [{"ignore_eos": False}] * 6)
+    assert [each["output_ids"] for each in replies] == [greedy(model, each, 130, eos_token_id=2) for each in prompts]
+    assert any(each["meta_info"]["num_retractions"] for each in replies)
+
+
+def test_logprobs_of_the_prompts_and_of_the_answers(server, model):
+    prompts = random_prompts(5, 140, seed=3)
+    replies = server.generate(prompts, 4, return_logprob=True, logprob_start_len=0, top_logprobs_num=3)
+    for prompt, reply in zip(prompts, replies, strict=True):
+        tokens, scores = prompt + reply["output_ids"], reply["meta_info"]
+        expected = logprobs(model, tokens[:-1])
+        actual = [score for score, *_ in scores["input_token_logprobs"][1:] + scores["output_token_logprobs"]]
+        assert actual == pytest.approx(expected[range(len(expected)), tokens[1:]].tolist(), abs=1e-4)
+        best = [[token for _, token, _ in row] for row in scores["output_top_logprobs"]]
+        assert best == expected[-4:].topk(3).indices.tolist()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"temperature": 0.4},
+        {"top_k": 4},
+        {"temperature": 0.8, "top_p": 0.3},
+        {"min_p": 0.4},
+        {"top_k": 6, "top_p": 0.25},
+    ],
+    ids=str,
+)
+def test_draws_follow_the_distribution(server, model, options):
+    (prompt,), options, draws = random_prompts(3, seed=4), {"temperature": 1, **options}, 400
+    ordered, tokens = (logprobs(model, prompt)[-1] / options["temperature"]).softmax(0).sort(descending=True)
+    ordered *= (
+        (torch.arange(TINY_VOCABULARY) < options.get("top_k", TINY_VOCABULARY))
+        & (ordered.cumsum(0) - ordered <= options.get("top_p", 2))
+        & (ordered >= ordered[0] * options.get("min_p", 0))
+    )
+    chances = ordered / ordered.sum()
+    drawn = collections.Counter(token for (token,) in server.tokens([prompt] * draws, 1, [options] * draws))
+    counts = torch.tensor([drawn[token] for token in tokens.tolist()])
+    assert counts[chances == 0].sum() == 0
+    assert counts[chances > 0.05].all()
+    # By the Dvoretzky-Kiefer-Wolfowitz bound, a right sampler fails this twice in 100,000 runs.
+    assert (counts.cumsum(0) / draws - chances.cumsum(0)).abs().max() < 0.12
+
+
+def test_greedy_requests_beside_random_ones(server, model):
+    prompts = random_prompts(*[6] * 10, seed=5)
+    tokens = server.tokens(prompts, 10, [{}, {"temperature": 3}] * 5)
+    is_greedy = [ours == greedy(model, prompt, 10) for prompt, ours in zip(prompts, tokens, strict=True)]
+    assert is_greedy == [True, False] * 5
+
+
+def test_ranks_draw_alike(server, model):
+    """Were it otherwise, each would fill its part of the cache from another token."""
+    (prompt,) = random_prompts(4, seed=6)
+    (tokens,) = server.tokens([prompt], 40, [{"temperature": 2}])
+    (reply,) = server.generate([prompt + tokens], 8)
+    assert reply["meta_info"]["cached_tokens"] == 32
+    assert reply["output_ids"] == greedy(model, prompt + tokens, 8)
+
+
+def test_penalties_biases_and_seeds(server, model):
+    (prompt,) = random_prompts(4, seed=7)
+    options = [{"frequency_penalty": 2, "presence_penalty": 2}, {"logit_bias": {"77": 100}}]
+    varied, biased = server.tokens([prompt] * 2, 60, options)
+    assert len(set(greedy(model, prompt, 60))) < len(set(varied)) == 60
+    assert biased == [77] * 60
+    first, again, other = server.tokens([prompt] * 3, 10, [{"temperature": 1, "sampling_seed": n} for n in (1, 1, 2)])
+    assert first == again != other
+
+
+@pytest.mark.parametrize(
+    ("name", "fields"),
+    [
+        ("beam_width", {"input_ids": [5, 6], "sampling_params": {"beam_width": 2, "max_new_tokens": 2}}),
+        ("input_embeds", {"input_embeds": [[0.5] * 64]}),
+    ],
+)
+def test_a_request_that_would_be_answered_wrongly_is_refused(server, name, fields):
+    reply = server.http.post("/generate", json=fields)
+    assert reply.status_code == 400
+    assert name in reply.text
+
+
+def test_new_weights_are_used(server, model, folder, tmp_path):
+    other, (prompt,) = save_tiny(tmp_path), random_prompts(9, seed=8)
+    with torch.no_grad():
+        other.lm_head.weight.neg_()
+        other.model.layers[0].mlp.up_proj.weight.neg_()
+    other.save_pretrained(tmp_path)
+    for weights, place in ((other, tmp_path), (model, folder)):
+        server.http.post("/update_weights_from_disk", json={"model_path": str(place)}).raise_for_status()
+        assert server.tokens([prompt], 6) == [greedy(weights, prompt, 6)]
