@@ -5,6 +5,7 @@ import gc
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.distributed._shard.metadata import ShardMetadata
 
 from systolic import testing
 from tests.support import counted
@@ -19,6 +20,14 @@ def test_selecting_the_device():
     for select in (torch.tpu.set_device, torch.tpu.device, torch.accelerator.set_device_index, torch.tpu.get_rng_state):
         with pytest.raises(ValueError, match="one process for each device"):
             select(1)
+
+
+def test_a_shard_is_placed_on_the_device_that_its_rank_sees():
+    def device_of(placement):
+        return ShardMetadata([0], [4], placement).placement.device()
+
+    assert device_of("rank:3/tpu:1") == device_of("rank:3/tpu") == torch.ones(1, device="tpu").device
+    assert device_of("rank:3/cuda:1") == torch.device("cuda", 1)
 
 
 def test_properties_do_not_pretend_to_be_a_tpus():

@@ -8,7 +8,7 @@ import warnings
 from types import ModuleType
 from typing import Any
 
-# From a library's module to ours, and the function in it.
+# From a library's module to ours, and the function in it. A leading dot means the package above.
 _ADAPTERS = {
     "safetensors": ("tensor_files", "adapt_safetensors"),
     "transformers.trainer": ("checkpoints", "adapt_trainer"),
@@ -17,6 +17,9 @@ _ADAPTERS = {
     "torch.nn.attention.flex_attention": ("flex_attention", "adapt_flex_attention"),
     "tokamax._src.ops.op": ("kernels", "adapt_tokamax"),
     "helion.runtime": ("kernels", "adapt_helion"),
+    "torch.distributed.remote_device": ("placements", "adapt_remote_device"),
+    "fbgemm_gpu": (".integrations.torchrec", "adapt_fbgemm"),
+    "torchrec.distributed.embedding_lookup": (".integrations.torchrec", "adapt_lookups"),
 }
 
 
@@ -29,7 +32,7 @@ def register() -> None:
 def _adapt(module: ModuleType) -> None:
     ours, function = _ADAPTERS[module.__name__]
     try:
-        getattr(importlib.import_module(f"{__name__}.{ours}"), function)(module)
+        getattr(importlib.import_module(f".{ours}", __name__), function)(module)
     except AttributeError as error:
         warnings.warn(f'Systolic could not add "tpu" to this version of {module.__name__}: {error}', stacklevel=1)
 
