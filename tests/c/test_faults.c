@@ -28,7 +28,8 @@ static Error *run(const Scope *scope) {
   CHECK(error || (result[0] == 115 && result[1] == 102 && result[2] == 111));
   for (int i = 0; i < VECTOR_COUNT; i++)
     if (v[i].storage) storage_destroy(v[i].storage);
-  return error;
+  // A failed allocation is raised by the call that follows it.
+  return error ? error : graph_settle();
 }
 
 static void sweep(const Scope *scope, FaultKind kind, const char *name) {

@@ -26,6 +26,8 @@ def train(device):
 def settle():
     torch.tpu.stats()
     torch.tpu.synchronize()
+    # A failed allocation is raised by the call that follows it.
+    torch.tpu.stats()
 
 
 def sweep(fault, mode, every=1):
