@@ -20,6 +20,8 @@ _ADAPTERS = {
     "torch.distributed.remote_device": ("placements", "adapt_remote_device"),
     "fbgemm_gpu": (".integrations.torchrec", "adapt_fbgemm"),
     "torchrec.distributed.embedding_lookup": (".integrations.torchrec", "adapt_lookups"),
+    "torchtitan.config.configs": (".integrations.torchtitan", "adapt_configs"),
+    "torchtitan.distributed.utils": (".integrations.torchtitan", "adapt_distributed"),
 }
 
 

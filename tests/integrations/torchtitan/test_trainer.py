@@ -1,0 +1,131 @@
+"""Jobs under TorchTitan's own command, against the CPU from the same first weights."""
+
+import dataclasses
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from torchtitan.config import ConfigManager
+
+from tests.integrations.torchtitan import corpus, reference
+from tests.ranks import assert_passed, torchrun
+
+LLAMA = ["--module=llama3", "--config=llama3_debugmodel"]
+SHORT_LLAMA = ["--module=tests.integrations.torchtitan.jobs", "--config=llama"]
+EXPERTS = ["--module=tests.integrations.torchtitan.jobs", "--config=experts"]
+FLOAT32 = "--training.mixed_precision_param=float32"
+COMPILED = "--compile.enable"
+TENSOR_PARALLEL = "--parallelism.tensor_parallel_degree=2"
+EXPERT_PARALLEL = ["--parallelism.expert_parallel_degree=2", "--training.disable_cuda_graphs"]
+FULL_RECOMPUTATION = "activation-checkpoint:full"
+
+# The log has five decimals. TorchTitan multiplies by the experts' weights in bfloat16, whatever it is told.
+FLOAT32_TOLERANCE, EXPERTS_TOLERANCE, BFLOAT16_TOLERANCE = 5e-5, 5e-4, 5e-3
+
+
+@dataclasses.dataclass
+class Job:
+    folder: Path
+    ranks: int
+    arguments: list[str]
+
+    def train(self):
+        """Returns each step's loss and gradient norm, by its number."""
+        own = [f"--dump_folder={self.folder}", "--checkpoint.enable", "--checkpoint.interval=2"]
+        own += ["--comm.init_timeout_seconds=600", "--comm.train_timeout_seconds=600"]
+        result = torchrun(self.ranks, "-m", "torchtitan.train", *own, *self.arguments)
+        assert_passed(result)
+        self.log = result.stdout
+        assert "TPU capacity: XLA host" in self.log
+        assert "Applied FSDP" in self.log
+        assert ("Compiling each TransformerBlock" in self.log) == (COMPILED in self.arguments)
+        assert f"Applied {'Full' if FULL_RECOMPUTATION in self.arguments else 'Selective'}AC" in self.log
+        lines = re.findall(r"step: +(\d+) .*?loss: +(\S+) .*?grad_norm: +(\S+)", self.log)
+        return {int(number): (float(loss), float(norm)) for number, loss, norm in lines}
+
+    def checkpoint(self, step):
+        return self.folder / f"checkpoint/step-{step}"
+
+    def saved_weights(self, step):
+        shapes = dcp.FileSystemReader(self.checkpoint(step)).read_metadata().state_dict_metadata
+        names = [name for name in shapes if name.startswith(("tok_embeddings.", "layers.", "norm.", "lm_head."))]
+        weights = {name: torch.empty(shapes[name].size) for name in names}
+        dcp.load(weights, checkpoint_id=self.checkpoint(step), no_dist=True)
+        assert weights
+        return weights
+
+    def assert_follows_the_cpu(self, tolerance):
+        data_ranks = self.ranks // (2 if TENSOR_PARALLEL in self.arguments else 1)
+        expected = reference.train(self.arguments, data_ranks, self.checkpoint(0))
+        self.steps = self.train()
+        print("device", self.steps, "CPU", expected, sep="\n")
+        assert self.steps.keys() == expected.keys()
+        for number, (loss, norm) in self.steps.items():
+            assert loss == pytest.approx(expected[number][0], abs=tolerance), f"step {number}"
+            assert norm == pytest.approx(expected[number][1], rel=10 * tolerance), f"step {number}"
+
+    def assert_resumes(self):
+        weights = self.saved_weights(4)
+        shutil.rmtree(self.checkpoint(4))
+        assert self.train() == {number: self.steps[number] for number in (3, 4)}
+        torch.testing.assert_close(self.saved_weights(4), weights, rtol=0, atol=0)
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return corpus.write(tmp_path_factory.mktemp("data"))
+
+
+@pytest.fixture
+def job(tmp_path, data):
+    small = ["--training.steps=4", "--training.seq_len=64", "--training.local_batch_size=2"]
+    return lambda ranks, *arguments: Job(tmp_path, ranks, [*data, *small, *arguments])
+
+
+def test_llama_compiled_on_a_mesh_of_two_axes(job):
+    llama = job(4, *LLAMA, FLOAT32, TENSOR_PARALLEL, COMPILED)
+    llama.assert_follows_the_cpu(FLOAT32_TOLERANCE)
+    assert "dp_shard=2, cp=1, tp=2" in llama.log
+
+
+def test_experts_exchange_tokens_and_resume(job):
+    experts = job(2, *EXPERTS, FLOAT32, *EXPERT_PARALLEL, FULL_RECOMPUTATION)
+    experts.assert_follows_the_cpu(EXPERTS_TOLERANCE)
+    assert "dp_shard=2, cp=1, tp=1, ep=2" in experts.log
+    experts.assert_resumes()
+
+
+def test_llama_in_its_default_precision_resumes(job):
+    llama = job(2, *LLAMA)
+    llama.assert_follows_the_cpu(BFLOAT16_TOLERANCE)
+    llama.assert_resumes()
+
+
+def test_each_rank_draws_its_own_shard_of_the_first_weights(job):
+    llama = job(2, *SHORT_LLAMA, "--training.steps=1")
+    llama.train()
+    shards = llama.saved_weights(1)["tok_embeddings.weight"].view(2, -1)
+    torch.testing.assert_close(torch.cov(shards), torch.eye(2), rtol=0, atol=0.02)
+
+
+def test_experts_compiled_with_tensor_parallelism(job):
+    experts = job(2, *EXPERTS, FLOAT32, *EXPERT_PARALLEL, TENSOR_PARALLEL, COMPILED)
+    experts.assert_follows_the_cpu(EXPERTS_TOLERANCE)
+    assert "tp=2, ep=2" in experts.log
+
+
+@pytest.mark.parametrize(
+    ("option", "fix"),
+    [
+        ("--parallelism.spmd_backend=spmd_types", "spmd_backend=partial_dtensor"),
+        ("--compile.enable_async_tensor_parallel", "Leave out"),
+    ],
+)
+def test_what_cannot_work_is_refused(option, fix, capsys):
+    # The parser turns a ValueError into a message.
+    with pytest.raises(SystemExit):
+        ConfigManager().parse_args([*LLAMA, COMPILED, option])
+    assert fix in " ".join(capsys.readouterr().err.replace("│", " ").split())
