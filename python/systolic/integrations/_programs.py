@@ -28,7 +28,8 @@ class Programs:
         return self._recordings[key](*tensors, *self._residents)
 
     def _record(self, *placeholders: torch.Tensor) -> object:
-        _C.set_literal(True)
+        # Ranks need the same program, yet some of their numbers differ, such as the bounds of a vocabulary's shard.
+        _C.set_literal(not torch.distributed.is_initialized() or torch.distributed.get_world_size() == 1)
         # Frameworks decorate helpers with torch.compile, which has nothing to add to a recording.
         with torch.no_grad(), torch.compiler.set_stance("force_eager"):
             return self._function(*placeholders)

@@ -57,6 +57,7 @@ def serve(model, *flags, variables=None):
         "--host=127.0.0.1",
         f"--port={port}",
         "--skip-server-warmup",
+        "--log-level=warning",
     ]
     with tempfile.NamedTemporaryFile() as log, server.http:
         process = subprocess.Popen(

@@ -8,7 +8,15 @@ import torch
 from tests.integrations.sglang.servers import serve
 from tests.integrations.vllm.models import TINY_VOCABULARY, greedy, logprobs, random_prompts, save_tiny
 
-FLAGS = "--dtype=float32", "--skip-tokenizer-init", "--max-running-requests=12", "--max-total-tokens=640"
+FLAGS = (
+    "--dtype=float32",
+    "--skip-tokenizer-init",
+    "--max-running-requests=12",
+    "--enable-mixed-chunk",
+    # The scheduler admits more than this cache can hold.
+    "--max-total-tokens=640",
+    "--schedule-conservativeness=0.1",
+)
 
 
 @pytest.fixture(scope="module")
@@ -23,9 +31,7 @@ def model(folder):
 
 @pytest.fixture(scope="module", params=[1, 2], ids=["one_process", "two_processes"])
 def server(request, folder, model):
-    with serve(
-        folder, *FLAGS, "--chunked-prefill-size=512", "--enable-mixed-chunk", f"--tp-size={request.param}"
-    ) as each:
+    with serve(folder, *FLAGS, f"--tp-size={request.param}") as each:
         yield each
 
 
@@ -40,10 +46,9 @@ def test_a_batch_that_is_cut_within_a_prompt(server, model):
 
 
 def test_requests_that_outgrow_the_cache_are_retracted_and_resumed(server, model):
-    prompts = random_prompts(*[10] * 6, seed=2)
-    # With ignore_eos the scheduler would reserve all that they could need.
-    replies = server.generate(prompts, 130, [{"ignore_eos": False}] * 6)
-    assert [each["output_ids"] for each in replies] == [greedy(model, each, 130, eos_token_id=2) for each in prompts]
+    prompts = random_prompts(*[28] * 12, seed=2)
+    replies = server.generate(prompts, 40)
+    assert [each["output_ids"] for each in replies] == [greedy(model, prompt, 40) for prompt in prompts]
     assert any(each["meta_info"]["num_retractions"] for each in replies)
 
 

@@ -5,6 +5,7 @@ import pkgutil
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from sglang.srt.arg_groups.choices import add_attention_backend_choices
 from sglang.srt.layers.attention.attention_registry import register_attention_backend
@@ -48,6 +49,13 @@ def _softcap_in_place(logits: torch.Tensor, cap: float) -> torch.Tensor:
     return logits.div_(cap).tanh_().mul_(cap)
 
 
+def _draw_with_seeds(logprobs: torch.Tensor, seeds: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+    """A column of tokens. SGLang's own needs its compiled kernels for the noise."""
+    keys = zip(seeds.tolist(), positions.tolist(), strict=True)
+    noise = [np.random.default_rng([seed % 2**64, position]).gumbel(size=logprobs.shape[1]) for seed, position in keys]
+    return (logprobs + torch.from_numpy(np.stack(noise))).argmax(1, keepdim=True)
+
+
 _HOOKS: dict[str, tuple[HookType, Callable[..., object]]] = {
     "distributed.bootstrap.init_parallel_runtime": (HookType.BEFORE, _start_device),
     "model_executor.model_runner.ModelRunner": (HookType.REPLACE, Runner),
@@ -55,6 +63,7 @@ _HOOKS: dict[str, tuple[HookType, Callable[..., object]]] = {
     "managers.tokenizer_manager.TokenizerManager._validate_one_request": (HookType.BEFORE, _check_request),
     "managers.scheduler.Scheduler.get_internal_state": (HookType.AFTER, _add_statistics),
     "layers.logits_processor.fused_softcap": (HookType.REPLACE, _softcap_in_place),
+    "layers.sampler.multinomial_with_seed": (HookType.REPLACE, _draw_with_seeds),
 }
 
 

@@ -37,6 +37,9 @@ class SystolicPlatform(SRTPlatform):
         server_args.disable_overlap_schedule = True
         # Layers with a window share the one page table.
         server_args.disable_hybrid_swa_memory = True
+        if tpu.runtime() == "host":
+            # An idle scheduler would spin on a core that the device, or the next request's tokenizer, could use.
+            server_args.sleep_on_idle = True
 
     def get_default_attention_backend(self) -> str:
         return ATTENTION_BACKEND
