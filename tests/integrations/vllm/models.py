@@ -9,6 +9,9 @@ CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # It is no multiple of 64, so vLLM pads it.
 TINY_VOCABULARY = 500
 
+# OpenMP's threads spin while they wait for a core that the server is using.
+torch.set_num_threads(1)
+
 
 def save_tiny(folder, kind="llama", **changes):
     """Returns the model. Its weights are large enough for every earlier token to matter."""

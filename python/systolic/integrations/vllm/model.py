@@ -3,34 +3,45 @@
 Weights and caches are arguments, so a program sees weights that are updated later, and is donated the caches.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from vllm.forward_context import set_forward_context
+from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
-from systolic.integrations._serving import upload
+from systolic import tpu
+from systolic.integrations._serving import unpad, upload
 from systolic.integrations.vllm.attention import PagedBatch
 
 
-class _Caller(torch.nn.Module):
-    """`functional_call` can only call `forward`."""
-
-    def __init__(self, model: torch.nn.Module) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, function: Callable[[], torch.Tensor]) -> torch.Tensor:
-        return function()
+def arrange_weights(model: Any) -> None:
+    """Removes their padding. On the host, float32 matrices multiply twice as fast if stored column by column."""
+    for weight in (*model.parameters(), *model.buffers()):
+        if weight.device.type == "tpu":
+            unpad(weight)
+    if tpu.runtime() == "tpu":
+        return
+    for layer in model.modules():
+        if isinstance(layer, (LinearBase, ParallelLMHead)) and layer.weight.dtype == torch.float32:
+            # A new parameter, as an embedding that is tied to the head must keep its rows.
+            layer.weight = torch.nn.Parameter(upload(layer.weight.cpu().T.contiguous()).T, requires_grad=False)
 
 
 class PagedModel:
     def __init__(self, config: Any, model: Any, cache_specs: Mapping[str, Any], page_count: int) -> None:
-        self._config, self._model, self._caller = config, model, _Caller(model)
+        self._config, self._model = config, model
         self._cached_layers = list(cache_specs)
-        weights = dict(self._caller.named_parameters()) | dict(self._caller.named_buffers())
-        weights = {name: weight for name, weight in weights.items() if weight.device.type == "tpu"}
-        self._weight_names, self.weights = list(weights), list(weights.values())
+        self._places = [
+            (table, name, weight)
+            for module in model.modules()
+            for table in (module._parameters, module._buffers)
+            for name, weight in table.items()
+            if weight is not None and weight.device.type == "tpu"
+        ]
+        self.weights = list({id(weight): weight for _, _, weight in self._places}.values())
         self.caches = [
             upload(torch.zeros(page_count, spec.block_size, spec.num_kv_heads, size, dtype=spec.dtype, device="cpu"))
             for spec in cache_specs.values()
@@ -51,17 +62,26 @@ class PagedModel:
         caches, weights = caches_and_weights[: len(self.caches)], caches_and_weights[len(self.caches) :]
         pairs = zip(caches[::2], caches[1::2], strict=True)
         batch = PagedBatch(slots, page_table, query_starts, lengths, dict(zip(self._cached_layers, pairs, strict=True)))
-        with set_forward_context(batch, self._config, num_tokens=len(tokens)):
-            return self._using(weights, lambda: self._model(input_ids=tokens, positions=positions))
+        with set_forward_context(batch, self._config, num_tokens=len(tokens)), self._using(weights):
+            hidden: torch.Tensor = self._model(input_ids=tokens, positions=positions)
+        return hidden
 
     def head(
         self, hidden: torch.Tensor, rows: torch.Tensor, *weights: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """The float32 logits of some rows, and the likeliest token of each."""
-        logits = self._using(weights, lambda: self._model.compute_logits(hidden[rows])).float().contiguous()
+        with self._using(weights):
+            logits = self._model.compute_logits(hidden[rows]).float().contiguous()
         return logits, logits.argmax(1)
 
-    def _using(self, weights: Sequence[torch.Tensor], function: Callable[[], torch.Tensor]) -> torch.Tensor:
-        named = dict(zip(self._weight_names, weights, strict=True))
-        result: torch.Tensor = torch.func.functional_call(self._caller, named, (function,))
-        return result
+    @contextlib.contextmanager
+    def _using(self, weights: Sequence[torch.Tensor]) -> Iterator[None]:
+        """`functional_call` would leave its arguments in any module that layers share, such as the rotary one."""
+        stand_ins = dict(zip(map(id, self.weights), weights, strict=True))
+        try:
+            for table, name, own in self._places:
+                table[name] = stand_ins[id(own)]
+            yield
+        finally:
+            for table, name, own in self._places:
+                table[name] = own

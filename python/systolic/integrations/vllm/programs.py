@@ -28,7 +28,8 @@ class Programs:
         return self._recordings[key](*tensors, *self._residents)
 
     def _record(self, *placeholders: torch.Tensor) -> object:
-        _C.set_literal(True)
+        # Ranks must share one program, but have numbers of their own, such as the bounds of their vocabulary.
+        _C.set_literal(torch.distributed.get_world_size() == 1)
         # Some of vLLM's helpers are decorated with torch.compile, which has nothing to add to a recording.
         with torch.no_grad(), torch.compiler.set_stance("force_eager"):
             return self._function(*placeholders)

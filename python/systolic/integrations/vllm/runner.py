@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from vllm.v1.outputs import LogprobsLists, LogprobsTensors, ModelRunnerOutput
 
+from systolic import tpu
 from systolic.integrations._serving import bucket_for, buckets, pieces
 from systolic.integrations.vllm import batch
 from systolic.integrations.vllm.batch import Request, Span
@@ -37,10 +38,10 @@ class Runner:
         scheduler = config.scheduler_config
         self.model, self._page_size, self._most_requests = model, page_size, scheduler.max_num_seqs
         self._table_width = math.ceil(config.model_config.max_model_len / page_size)
-        self.token_buckets = sorted(set(config.compilation_config.compile_sizes or ())) or buckets(
+        self.token_buckets = sorted(set(config.compilation_config.compile_sizes or ())) or _buckets(
             min(scheduler.max_num_batched_tokens, _MOST_TOKENS_PER_LAUNCH)
         )
-        self._row_buckets = buckets(min(max(scheduler.max_num_seqs, _FEWEST_LOGIT_ROWS), MOST_LOGIT_ROWS))
+        self._row_buckets = _buckets(min(max(scheduler.max_num_seqs, _FEWEST_LOGIT_ROWS), MOST_LOGIT_ROWS))
         self._step = Programs(model.step, [*model.caches, *model.weights])
         self._head = Programs(model.head, model.weights)
         self._sampler = Sampler(config.model_config)
@@ -131,6 +132,11 @@ class Runner:
             logprobs=LogprobsLists(*_table([scores.get(name) for name in names])) if scores else None,
             prompt_logprobs_dict=prompt_scores,
         )
+
+
+def _buckets(limit: int) -> list[int]:
+    """A TPU does eight rows in the time of one. A CPU does not, so there a lone client gets programs of its own."""
+    return sorted({*buckets(limit), *([] if tpu.runtime() == "tpu" else [1])})
 
 
 def _awaits_prompt_scores(request: Request) -> bool:

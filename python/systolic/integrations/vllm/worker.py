@@ -22,9 +22,8 @@ from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, ModelRunnerOutput
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 from systolic import tpu
-from systolic.integrations._serving import unpad
 from systolic.integrations.vllm import limits
-from systolic.integrations.vllm.model import PagedModel
+from systolic.integrations.vllm.model import PagedModel, arrange_weights
 from systolic.integrations.vllm.runner import MOST_LOGIT_ROWS, Runner
 
 # vLLM shows only the loggers under its own name.
@@ -63,9 +62,7 @@ class Worker(WorkerBase):
             self.load_config.load_format = "dummy"
         with set_current_vllm_config(self.vllm_config), torch.no_grad():
             self._model: torch.nn.Module = get_model(vllm_config=self.vllm_config)
-            for weight in (*self._model.parameters(), *self._model.buffers()):
-                if weight.device.type == "tpu":
-                    unpad(weight)
+            arrange_weights(self._model)
 
     def get_model(self) -> torch.nn.Module:
         return self._model
