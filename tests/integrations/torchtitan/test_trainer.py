@@ -10,8 +10,9 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torchtitan.config import ConfigManager
 
+from tests.integrations.isolation import isolated
 from tests.integrations.torchtitan import corpus, reference
-from tests.ranks import assert_passed, torchrun
+from tests.ranks import assert_passed, free_port, run_together, torchrun_command
 
 LLAMA = ["--module=llama3", "--config=llama3_debugmodel"]
 SHORT_LLAMA = ["--module=tests.integrations.torchtitan.jobs", "--config=llama"]
@@ -36,7 +37,9 @@ class Job:
         """Returns each step's loss and gradient norm, by its number."""
         own = [f"--dump_folder={self.folder}", "--checkpoint.enable", "--checkpoint.interval=2"]
         own += ["--comm.init_timeout_seconds=600", "--comm.train_timeout_seconds=600"]
-        result = torchrun(self.ranks, "-m", "torchtitan.train", *own, *self.arguments)
+        launch = ["--nproc-per-node", self.ranks, "--master-addr", "127.0.0.1", "--master-port", free_port()]
+        command = torchrun_command(launch, ["-m", "torchtitan.train", *own, *self.arguments])
+        [result] = run_together([(isolated(command), {})])
         assert_passed(result)
         self.log = result.stdout
         assert "TPU capacity: XLA host" in self.log

@@ -1,0 +1,1 @@
+"""Ray Train on a local cluster. `make integration-ray` runs these."""
