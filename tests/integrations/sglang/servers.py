@@ -36,6 +36,10 @@ class Server:
         """Those of rank 0."""
         return self.http.get("/server_info").raise_for_status().json()["internal_states"][0]["tpu"]
 
+    def assert_warm(self):
+        now = self.device_stats()
+        assert (now["programs"], now["compiles"], now["fallbacks"]) == (self.warm["programs"], self.warm["compiles"], 0)
+
     def is_listening(self):
         try:
             return self.http.get("/model_info").is_success
@@ -59,21 +63,19 @@ def serve(model, *flags, variables=None):
         "--skip-server-warmup",
         "--log-level=warning",
     ]
-    with tempfile.NamedTemporaryFile() as log, server.http:
-        process = subprocess.Popen(
-            [*command, *flags], env=os.environ | (variables or {}), stdout=log, stderr=log, start_new_session=True
-        )
+    with tempfile.TemporaryDirectory() as scratch, tempfile.NamedTemporaryFile() as log, server.http:
+        environment = {**os.environ, "TMPDIR": scratch, **(variables or {})}
+        process = subprocess.Popen([*command, *flags], env=environment, stdout=log, stderr=log, start_new_session=True)
         try:
             deadline = time.monotonic() + _PATIENCE_SECONDS
             while not server.is_listening():
                 if process.poll() is not None or time.monotonic() > deadline:
                     raise RuntimeError(f"SGLang did not start:\n{Path(log.name).read_text()}")
                 time.sleep(0.5)
-            warm = server.device_stats()
+            server.warm = server.device_stats()
             yield server
             assert server.is_listening(), f"SGLang has died:\n{Path(log.name).read_text()}"
-            last = server.device_stats()
-            assert (last["programs"], last["compiles"], last["fallbacks"]) == (warm["programs"], warm["compiles"], 0)
+            server.assert_warm()
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)

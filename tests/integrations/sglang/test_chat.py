@@ -103,7 +103,7 @@ def test_a_json_schema_is_followed(server):
 
 
 def test_bad_and_abandoned_requests_leave_it_serving(server, model, tokenizer):
-    with pytest.raises(openai.BadRequestError, match=r"1024|longer"):
+    with pytest.raises(openai.BadRequestError, match="maximum context length"):
         server.openai.completions.create(model=CHAT_MODEL, prompt=[5] * 2000)
     with pytest.raises(openai.BadRequestError, match="vocab"):
         server.openai.completions.create(model=CHAT_MODEL, prompt=[10**6])

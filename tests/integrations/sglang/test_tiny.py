@@ -1,6 +1,7 @@
 """Scheduling and sampling, on a small random Llama, in one process and in two."""
 
 import collections
+import secrets
 
 import pytest
 import torch
@@ -8,11 +9,13 @@ import torch
 from tests.integrations.sglang.servers import serve
 from tests.integrations.vllm.models import TINY_VOCABULARY, greedy, logprobs, random_prompts, save_tiny
 
+ADMIN_KEY = secrets.token_hex()
 FLAGS = (
     "--dtype=float32",
     "--skip-tokenizer-init",
     "--max-running-requests=12",
     "--enable-mixed-chunk",
+    f"--admin-api-key={ADMIN_KEY}",
     # The scheduler admits more than this cache can hold.
     "--max-total-tokens=640",
     "--schedule-conservativeness=0.1",
@@ -47,8 +50,9 @@ def test_a_batch_that_is_cut_within_a_prompt(server, model):
 
 def test_requests_that_outgrow_the_cache_are_retracted_and_resumed(server, model):
     prompts = random_prompts(*[28] * 12, seed=2)
-    replies = server.generate(prompts, 40)
-    assert [each["output_ids"] for each in replies] == [greedy(model, prompt, 40) for prompt in prompts]
+    # With ignore_eos the scheduler would reserve all that they need.
+    replies = server.generate(prompts, 40, [{"ignore_eos": False}] * 12)
+    assert [each["output_ids"] for each in replies] == [greedy(model, each, 40, eos_token_id=2) for each in prompts]
     assert any(each["meta_info"]["num_retractions"] for each in replies)
 
 
@@ -137,6 +141,10 @@ def test_new_weights_are_used(server, model, folder, tmp_path):
         other.lm_head.weight.neg_()
         other.model.layers[0].mlp.up_proj.weight.neg_()
     other.save_pretrained(tmp_path)
+    admin = {"Authorization": f"Bearer {ADMIN_KEY}"}
     for weights, place in ((other, tmp_path), (model, folder)):
-        server.http.post("/update_weights_from_disk", json={"model_path": str(place)}).raise_for_status()
+        server.assert_warm()
+        server.http.post("/update_weights_from_disk", json={"model_path": str(place)}, headers=admin).raise_for_status()
+        # The copies into the weights may compile. The steps after them may not.
+        server.warm = server.device_stats()
         assert server.tokens([prompt], 6) == [greedy(weights, prompt, 6)]

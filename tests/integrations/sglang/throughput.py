@@ -54,7 +54,9 @@ def main():
     print(f"{arguments.model} in {arguments.dtype}, greedy; SGLang {version('sglang')}; {torch.tpu.runtime()} runtime")
     model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=arguments.dtype)
     vocabulary, generator, start = range(model.config.vocab_size), random.Random(0), time.perf_counter()
-    with serve(arguments.model, f"--dtype={arguments.dtype}", *FLAGS, variables={"SGLANG_DISABLED_MODEL_ARCHS": ""}) as server:
+    with serve(
+        arguments.model, f"--dtype={arguments.dtype}", *FLAGS, variables={"SGLANG_DISABLED_MODEL_ARCHS": ""}
+    ) as server:
         print(f"It started in {time.perf_counter() - start:.0f} s. Times are medians, with the quartiles")
         for count in CLIENT_COUNTS:
             compare(
