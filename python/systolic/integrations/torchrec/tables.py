@@ -71,12 +71,13 @@ class _Tables(nn.Module):
             ids, bags, gains = self._entries(indices, offsets, per_sample_weights)
             features = bags // max(batch, 1)
             is_given = torch.arange(len(ids), device=ids.device) < offsets[-1]
+            # In a stack, a bad id would reach another table's row.
             is_held = (ids >= 0) & (ids < self._row_counts[features])
             torch._assert_async((is_held | ~is_given).all(), f"an id is out of range for its table, of {self._names}")
             columns: dict[int, Tensor] = {}
             for stack in self._stacks:
                 first_rows = stack.first_rows[features]
-                rows = torch.where(is_given & is_held & (first_rows >= 0), first_rows + ids, -1)
+                rows = torch.where(is_given & (first_rows >= 0), first_rows + ids, -1)
                 if self._pooling == "none":
                     own_bags = torch.arange(len(ids), device=ids.device)
                     return self._look_up(stack, rows, own_bags, gains, len(ids))[:count]

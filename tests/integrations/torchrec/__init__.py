@@ -1,0 +1,1 @@
+"""TorchRec and FBGEMM on the device. `make integration-torchrec` runs these."""
