@@ -69,8 +69,9 @@ def main() -> None:
         cache = stack.enter_context(tempfile.TemporaryDirectory(prefix="systolic-bench-"))
         places = {SYSTOLIC: {"variables": {"TORCH_TPU_CACHE_DIR": cache}}}
         if arguments.vllm_cpu:
+            variables = {"TORCH_TPU_PLATFORM": "off", "VLLM_TARGET_DEVICE": "cpu", "VLLM_CACHE_ROOT": cache}
             # By default it keeps a core free, which on a small machine would flatter the others.
-            variables = {"TORCH_TPU_PLATFORM": "off", "VLLM_CPU_OMP_THREADS_BIND": cores, "VLLM_CACHE_ROOT": cache}
+            variables["VLLM_CPU_OMP_THREADS_BIND"] = cores
             places[VLLM_CPU] = {"environment": arguments.vllm_cpu, "variables": variables}
         contenders = {}
         for name, place in places.items():
