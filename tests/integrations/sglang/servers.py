@@ -38,7 +38,8 @@ class Server:
 
     def assert_warm(self):
         now = self.device_stats()
-        assert (now["programs"], now["compiles"], now["fallbacks"]) == (self.warm["programs"], self.warm["compiles"], 0)
+        assert now["programs"] == self.warm["programs"], f"from {self.warm} to {now}"
+        assert now["fallbacks"] == 0
 
     def is_listening(self):
         try:

@@ -3,9 +3,9 @@
 import pytest
 
 from tests.integrations.sglang.servers import serve
-from tests.integrations.vllm.models import greedy, random_prompts, save_tiny
+from tests.integrations.vllm.models import greedy, logprobs, random_prompts, save_tiny
 
-FLAGS = "--dtype=float32", "--skip-tokenizer-init", "--max-running-requests=8", "--chunked-prefill-size=32"
+FLAGS = "--skip-tokenizer-init", "--max-running-requests=8", "--chunked-prefill-size=32"
 # SGLang reads hidden_act, which the published configurations have and Transformers no longer writes.
 GEMMA = {
     "hidden_act": "gelu_pytorch_tanh",
@@ -19,5 +19,15 @@ GEMMA = {
 @pytest.mark.parametrize(("kind", "changes"), [("qwen3", {}), ("gemma2", GEMMA)], ids=["qwen3", "gemma2"])
 def test_greedy_tokens(tmp_path, kind, changes):
     model, prompts = save_tiny(tmp_path, kind, **changes), random_prompts(3, 20, 70)
-    with serve(tmp_path, *FLAGS, "--max-total-tokens=512") as server:
+    with serve(tmp_path, *FLAGS, "--dtype=float32", "--max-total-tokens=512") as server:
         assert server.tokens(prompts, 12) == [greedy(model, prompt, 12) for prompt in prompts]
+
+
+def test_bfloat16_chooses_tokens_that_are_nearly_the_best_in_float32(tmp_path):
+    model, (prompt,) = save_tiny(tmp_path), random_prompts(20)
+    with serve(tmp_path, *FLAGS, "--dtype=bfloat16", "--max-total-tokens=512") as server:
+        on_device, on_host = (server.generate([prompt], 12, return_logprob=each)[0] for each in (False, True))
+    for tokens in (on_device["output_ids"], on_host["output_ids"]):
+        scores = logprobs(model, prompt + tokens[:-1])[-12:]
+        # Logits of this size are multiples of 1/32 in bfloat16, and a random token is about 5 below the best.
+        assert (scores.amax(1) - scores[range(12), tokens]).max() < 0.25

@@ -96,6 +96,22 @@ def test_draws_follow_the_distribution(server, model, options):
     assert (counts.cumsum(0) / draws - chances.cumsum(0)).abs().max() < 0.12
 
 
+def test_scoring_without_generating(server, model):
+    (prompt,) = random_prompts(20, seed=9)
+    (reply,) = server.generate([prompt], 0, return_logprob=True, token_ids_logprob=[7, 8])
+    (scores,) = reply["meta_info"]["output_token_ids_logprobs"]
+    assert [score for score, *_ in scores] == pytest.approx(logprobs(model, prompt)[-1, 7:9].tolist(), abs=1e-4)
+
+
+def test_a_repetition_penalty_and_a_least_length(server, model):
+    (prompt,) = random_prompts(4, seed=7)
+    (first,) = greedy(model, prompt, 1)
+    stopping = {"ignore_eos": False, "stop_token_ids": [first], "min_new_tokens": 5}
+    varied, long_enough = server.tokens([prompt] * 2, 60, [{"repetition_penalty": 2}, stopping])
+    assert len(set(varied)) == 60
+    assert len(long_enough) >= 5
+
+
 def test_greedy_requests_beside_random_ones(server, model):
     prompts = random_prompts(*[6] * 10, seed=5)
     tokens = server.tokens(prompts, 10, [{}, {"temperature": 3}] * 5)
@@ -126,6 +142,8 @@ def test_penalties_biases_and_seeds(server, model):
     ("name", "fields"),
     [
         ("beam_width", {"input_ids": [5, 6], "sampling_params": {"beam_width": 2, "max_new_tokens": 2}}),
+        ("vocab", {"input_ids": [5, 10**6]}),
+        ("vocab", {"input_ids": [5, -1]}),
         ("input_embeds", {"input_embeds": [[0.5] * 64]}),
     ],
 )

@@ -50,9 +50,12 @@ class PagedModel:
         weights = dict(self._caller.named_parameters()) | dict(self._caller.named_buffers())
         weights = {name: weight for name, weight in weights.items() if weight.device.type == "tpu"}
         self._weight_names, self.weights = list(weights), list(weights.values())
+        self.unpad_weights()
+        self.caches = [*attention.token_to_kv_pool.k_buffer, *attention.token_to_kv_pool.v_buffer]
+
+    def unpad_weights(self) -> None:
         for weight in self.weights:
             unpad(weight)
-        self.caches = [*attention.token_to_kv_pool.k_buffer, *attention.token_to_kv_pool.v_buffer]
 
     def step(
         self,

@@ -30,6 +30,8 @@ class _Sampled(LogitsProcessorOutput):
 
 
 class Runner(ModelRunner):
+    _weights_may_be_padded = False
+
     def __init__(self, model_config: Any, **arguments: Any) -> None:
         limits.check_model(model_config)
         super().__init__(model_config, **arguments)
@@ -52,7 +54,15 @@ class Runner(ModelRunner):
         self._executor.warm_up()
         logger.info("Compiled in %.1f s", time.perf_counter() - start)
 
+    def weight_update_scope(self) -> Any:
+        self._weights_may_be_padded = True
+        return super().weight_update_scope()
+
     def _forward_raw(self, forward_batch: Any, pp_proxy_tensors: None) -> ModelRunnerOutput:
+        if self._weights_may_be_padded:
+            # Here, since an update may come in many parts.
+            self.paged_model.unpad_weights()
+            self._weights_may_be_padded = False
         if self._needs_logits(forward_batch):
             output = self._executor.logits(forward_batch)
         else:
