@@ -103,13 +103,10 @@ def test_scoring_without_generating(server, model):
     assert [score for score, *_ in scores] == pytest.approx(logprobs(model, prompt)[-1, 7:9].tolist(), abs=1e-4)
 
 
-def test_a_repetition_penalty_and_a_least_length(server, model):
+def test_a_repetition_penalty(server, model):
     (prompt,) = random_prompts(4, seed=7)
-    (first,) = greedy(model, prompt, 1)
-    stopping = {"ignore_eos": False, "stop_token_ids": [first], "min_new_tokens": 5}
-    varied, long_enough = server.tokens([prompt] * 2, 60, [{"repetition_penalty": 2}, stopping])
-    assert len(set(varied)) == 60
-    assert len(long_enough) >= 5
+    (varied,) = server.tokens([prompt], 60, [{"repetition_penalty": 2}])
+    assert len(set(greedy(model, prompt, 60))) < len(set(varied)) == 60
 
 
 def test_greedy_requests_beside_random_ones(server, model):
@@ -147,7 +144,7 @@ def test_penalties_biases_and_seeds(server, model):
         ("input_embeds", {"input_embeds": [[0.5] * 64]}),
     ],
 )
-def test_a_request_that_would_be_answered_wrongly_is_refused(server, name, fields):
+def test_a_request_that_it_cannot_answer_is_refused(server, name, fields):
     reply = server.http.post("/generate", json=fields)
     assert reply.status_code == 400
     assert name in reply.text

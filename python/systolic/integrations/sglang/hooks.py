@@ -2,7 +2,7 @@
 
 import os
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -31,8 +31,12 @@ def _start_device(**_arguments: object) -> None:
     torch.compiler.set_stance("force_eager")
 
 
-def _check_request(_manager: object, obj: object, *_arguments: object, **_keywords: object) -> None:
+def _check_request(manager: Any, obj: object, input_ids: Sequence[int] | None, **_keywords: object) -> None:
     limits.check_request(obj)
+    # SGLang leaves this to the embedding, whose error would end the server.
+    vocabulary = manager.model_config.vocab_size
+    if input_ids and not 0 <= min(input_ids) <= max(input_ids) < vocabulary:
+        raise ValueError(f"The prompt has a token outside the vocabulary, which runs from 0 to {vocabulary - 1}")
 
 
 def _add_statistics(reply: Any, scheduler: Any, _request: object) -> None:
