@@ -1,0 +1,1 @@
+"""Models that were trained on the device, in LiteRT. `make integration-litert` runs these."""

@@ -1,0 +1,1 @@
+"""Reinforcement learning. `make integration-rl` runs these."""
