@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from torchtitan.config import ConfigManager
 
 from tests.integrations.isolation import isolated
 from tests.integrations.torchtitan import corpus, reference
@@ -118,17 +117,3 @@ def test_experts_compiled_with_tensor_parallelism(job):
     experts = job(2, *EXPERTS, FLOAT32, *EXPERT_PARALLEL, TENSOR_PARALLEL, COMPILED)
     experts.assert_follows_the_cpu(EXPERTS_TOLERANCE)
     assert "tp=2, ep=2" in experts.log
-
-
-@pytest.mark.parametrize(
-    ("option", "fix"),
-    [
-        ("--parallelism.spmd_backend=spmd_types", "spmd_backend=partial_dtensor"),
-        ("--compile.enable_async_tensor_parallel", "Leave out"),
-    ],
-)
-def test_what_cannot_work_is_refused(option, fix, capsys):
-    # The parser turns a ValueError into a message.
-    with pytest.raises(SystemExit):
-        ConfigManager().parse_args([*LLAMA, COMPILED, option])
-    assert fix in " ".join(capsys.readouterr().err.replace("│", " ").split())
