@@ -41,7 +41,7 @@ class TpuConfig(TorchConfig):
         return _Backend
 
 
-class _Backend(TorchConfig().backend_cls):
+class _Backend(TorchConfig().backend_cls):  # type: ignore[misc]
     def on_start(self, worker_group: Any, backend_config: TpuConfig) -> None:
         """Runs again after each failure, when the workers may be on other hosts."""
         if (count := worker_group.get_resources_per_worker().get("TPU", 0)) not in (0, 1):
