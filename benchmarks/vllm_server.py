@@ -3,9 +3,7 @@
 import contextlib
 import dataclasses
 import os
-import signal
 import socket
-import subprocess
 import sys
 import tempfile
 import time
@@ -15,6 +13,7 @@ from typing import Any
 
 import httpx
 import openai
+import psutil
 
 # Otherwise vLLM reports its use, and looks for its own address by way of a public one.
 LOCAL_ONLY = {
@@ -71,7 +70,7 @@ def serve(
     # The development mode opens /collective_rpc.
     variables = {**os.environ, **LOCAL_ONLY, "VLLM_SERVER_DEV_MODE": "1", **variables}
     with tempfile.NamedTemporaryFile() as log:
-        process = subprocess.Popen(command, env=variables, stdout=log, stderr=log, start_new_session=True)
+        process = psutil.Popen(command, env=variables, stdout=log, stderr=log)
         try:
             deadline = time.monotonic() + _PATIENCE_SECONDS
             while not server.is_ready():
@@ -85,10 +84,11 @@ def serve(
             _stop(process)
 
 
-def _stop(process: subprocess.Popen[bytes]) -> None:
-    process.terminate()
-    with contextlib.suppress(subprocess.TimeoutExpired):
+def _stop(process: psutil.Popen) -> None:
+    family = [process, *process.children(recursive=True)] if process.poll() is None else []
+    with contextlib.suppress(psutil.NoSuchProcess, psutil.TimeoutExpired):
+        process.terminate()
         process.wait(30)
-    with contextlib.suppress(ProcessLookupError):
-        os.killpg(process.pid, signal.SIGKILL)
-    process.wait()
+    for member in family:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            member.kill()
