@@ -99,7 +99,8 @@ class Runner:
         for part, bucket in pieces(len(rows), self._row_buckets):
             group, numbers = rows[part.start : part.stop], np.zeros(bucket, np.int32)
             numbers[: len(group)] = [row.number for row in group]
-            yield group, *self._head(hidden, numbers)
+            logits, likeliest = self._head(hidden, numbers)
+            yield group, logits, likeliest
 
     def _score_prompts(self, spans: Sequence[Span], hidden: torch.Tensor) -> None:
         for rows, logits, _ in self._logits(hidden, list(self._unscored_rows(spans))):

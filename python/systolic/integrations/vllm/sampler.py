@@ -90,9 +90,8 @@ class Sampler:
         most = model_config.get_vocab_size() if model_config.max_logprobs == -1 else model_config.max_logprobs
         normalizes = model_config.logprobs_mode == "raw_logprobs"
         self._score = Programs(functools.partial(_score, count=max(most, 1), normalizes=normalizes))
-        self._mask, self._edit, self._weigh, self._truncate, self._draw = map(
-            Programs, (_mask, _edit, _weigh, _truncate, _draw)
-        )
+        self._mask, self._edit = Programs(_mask), Programs(_edit)
+        self._weigh, self._truncate, self._draw = Programs(_weigh), Programs(_truncate), Programs(_draw)
 
     def warm_up(self, logits: torch.Tensor) -> None:
         """Launches every stage for this count of rows."""
