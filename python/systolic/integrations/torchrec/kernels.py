@@ -28,11 +28,11 @@ def register(lookups: ModuleType) -> None:
         lookup._create_embedding_kernel = _offering(kernels, lookup._create_embedding_kernel)
 
 
-def _offering(kernels: dict[str, Callable[..., nn.Module]], create: Callable[..., nn.Module]) -> Callable[..., Any]:
+def _offering(kernels: dict[str, Any], create: Callable[..., nn.Module]) -> Callable[..., Any]:
     signature = inspect.signature(create)
 
     @functools.wraps(create)
-    def create_for_any_device(*args: Any, **kwargs: Any) -> nn.Module:
+    def create_for_any_device(*args: Any, **kwargs: Any) -> Any:
         given = signature.bind(*args, **kwargs).arguments
         config, device = given["config"], given["device"]
         if device is None or device.type != "tpu":
@@ -86,10 +86,10 @@ class _Kernel(BaseEmbedding):
         return UnfusedTables(shards, pooling, device)
 
     @property
-    def emb_module(self) -> nn.Module:
+    def emb_module(self) -> Any:
         return self._tables
 
-    def forward(self, features: Any, **variable_batch: Tensor) -> Tensor:
+    def forward(self, features: Any, **_variable_batch: Tensor) -> Any:
         if features.variable_stride_per_key():
             raise NotImplementedError(
                 "the tpu device does not support a batch size for each feature; leave out stride_per_key_per_rank"

@@ -68,16 +68,20 @@ class Optimizer:
     def update(self, bags: ops.PackedBags, table: Tensor, state: Mapping[str, Tensor], grad: Tensor, step: int) -> None:
         """Changes the rows that the bags hold, in the table and in its state. Steps count from 1."""
         old = (table, *state.values())
-        inputs, rate = (*bags.csr, *old, grad), table.new_full((), self.learning_rate)
+        rate = table.new_full((), self.learning_rate)
+
+        def arguments(*rates: Tensor | float) -> list[Any]:
+            return [*bags.csr, *old, grad, *rates, *bags.limits]
+
         new: tuple[Tensor, ...]
         if not state:
-            new = (ops.sparse_dense_matmul_grad_with_sgd(*inputs, rate, *bags.limits),)
+            new = (ops.sparse_dense_matmul_grad_with_sgd(*arguments(rate)),)
         elif "sum" in state:
-            new = ops.sparse_dense_matmul_grad_with_adagrad(*inputs, rate, self.eps, *bags.limits)
+            new = ops.sparse_dense_matmul_grad_with_adagrad(*arguments(rate, self.eps))
         else:
             # FBGEMM adds eps after it has corrected the second moment's bias.
             correction = math.sqrt(1 - self.beta2**step)
             rates = (rate * (correction / (1 - self.beta1**step)), self.beta1, self.beta2, self.eps * correction)
-            new = ops.sparse_dense_matmul_grad_with_adam(*inputs, *rates, *bags.limits)
+            new = ops.sparse_dense_matmul_grad_with_adam(*arguments(*rates))
         for target, value in zip(old, new, strict=True):
             target.copy_(value)

@@ -123,7 +123,7 @@ class FusedTables(_Tables):
             self._optimizer.update(packed, self._weights[stack], self._states[stack], grad, self._steps[stack])
 
         table = self._weights[stack].detach().requires_grad_()
-        sums: Tensor = _Lookup.apply(table, gains, rows, bags, bag_count, update)
+        sums: Tensor = _Lookup.apply(table, gains, rows, bags, bag_count, update)  # type: ignore[no-untyped-call]
         return sums
 
     def weights_by_table(self) -> Iterator[tuple[str, nn.Parameter]]:
@@ -166,12 +166,12 @@ class UnfusedTables(_Tables):
 
     def _look_up(self, stack: _Stack, rows: Tensor, bags: Tensor, gains: Tensor, bag_count: int) -> Tensor:
         def differentiate(packed: ops.PackedBags, grad: Tensor) -> Tensor:
-            step = (grad.new_zeros(stack.shape), grad, grad.new_full((), -1))
-            return ops.sparse_dense_matmul_grad_with_sgd(*packed.csr, *step, *packed.limits)
+            step: list[Any] = [*packed.csr, grad.new_zeros(stack.shape), grad, grad.new_full((), -1), *packed.limits]
+            return ops.sparse_dense_matmul_grad_with_sgd(*step)
 
         table = torch.cat([self._weights[name] for name in stack.rows_of_table])
         table = F.pad(table, (0, 0, 0, stack.shape[0] - stack.used_rows))
-        sums: Tensor = _Lookup.apply(table, gains, rows, bags, bag_count, differentiate)
+        sums: Tensor = _Lookup.apply(table, gains, rows, bags, bag_count, differentiate)  # type: ignore[no-untyped-call]
         return sums
 
     def weights_by_table(self) -> Iterator[tuple[str, nn.Parameter]]:
@@ -195,7 +195,8 @@ class _Lookup(torch.autograd.Function):
         if ctx.needs_input_grad[1]:
             # Not the table, which another lookup's backward pass may update first.
             ctx.save_for_backward(table[rows] * (rows >= 0)[:, None], bags.clamp(0, bag_count - 1))
-        return ops.sparse_dense_matmul(*ctx.packed.csr, table, *ctx.packed.limits)
+        arguments: list[Any] = [*ctx.packed.csr, table, *ctx.packed.limits]
+        return ops.sparse_dense_matmul(*arguments)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
@@ -210,5 +211,5 @@ class _Lookup(torch.autograd.Function):
 
 def _fusing() -> contextlib.AbstractContextManager[object]:
     """In one program with the copy back, an update reuses the table's memory. Op by op it would copy the table."""
-    is_strict = tpu.eager_mode is tpu.EagerMode.DEFER_NEVER
+    is_strict = tpu.eager_mode is tpu.EagerMode.DEFER_NEVER  # type: ignore[attr-defined]
     return tpu.set_eager_mode(tpu.EagerMode.DEFER_AND_FUSE) if is_strict else contextlib.nullcontext()
