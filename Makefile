@@ -19,19 +19,25 @@ BIN := $(VENV)/bin
 PIP_INSTALL := $(BIN)/python -m pip install --quiet
 # Named by content, not dated, so that worktrees with the same pyproject.toml agree that nothing is left to install.
 INSTALLED := $(VENV)/installed/$(firstword $(shell cksum pyproject.toml))
+# The lock lets two builds of one tree overlap safely.
+COMPILE := flock build/extension $(BIN)/cmake --build build/extension --parallel $(JOBS) --target install
 ADDRESS := address,undefined
 METADATA_ONLY := --no-build-isolation --no-deps -C wheel.cmake=false -C 'wheel.exclude=systolic/*'
 C_FILES := $(shell find src tests -name '*.c')
 CXX_FILES := $(shell find src -name '*.cpp')
 HEADERS := $(shell find src tests -name '*.h')
 
-.PHONY: demo test bench peers wheel $(SWEEPS) integrations build libtpu libtpu-if-offered format lint types test-c test-python test-install clean
+.PHONY: demo test prepare bench peers wheel $(SWEEPS) integrations build libtpu libtpu-if-offered format lint types test-c test-python test-install clean
 .NOTPARALLEL:
 
 demo: $(INSTALLED)-demo build
 	$(BIN)/python examples/finetune_gpt2.py $(ARGS)
 
-test: lint types test-c test-python
+test: prepare lint types test-c test-python
+
+# pip uses one core, so the rest of the packages arrive during the build.
+prepare: build/extension/build.ninja
+	$(MAKE) --no-print-directory $(INSTALLED)-dev & $(COMPILE); status=$$?; wait $$! && exit $$status
 
 bench: $(INSTALLED)-bench build
 	$(BIN)/python -m benchmarks $(ARGS)
@@ -43,8 +49,11 @@ peers:
 	  absl-py frozendict immutabledict portpicker pyzmq && bin/pip install --quiet --no-deps torch-tpu==0.2.0 && touch installed
 	cd build/peers/torch_xla && bin/pip install --quiet torch==2.9.0 torch-xla==2.9.0 transformers==5.27.1 && touch installed
 
-wheel: $(INSTALLED)-build
-	$(BIN)/python -m pip wheel --quiet --no-build-isolation --no-deps --wheel-dir dist .
+# auditwheel tags it with the oldest glibc that it runs on. PyTorch's libraries come with PyTorch.
+wheel: $(INSTALLED)-wheel
+	rm -rf build/wheel
+	$(BIN)/python -m pip wheel --quiet --no-build-isolation --no-deps --wheel-dir build/wheel .
+	$(BIN)/auditwheel repair --exclude 'libtorch*' --exclude libc10.so --wheel-dir dist build/wheel/*.whl
 
 conformance: $(INSTALLED)-dev build
 	$(BIN)/python -m tests.opinfo --dtypes f32,bf16,i64,bool,c64,errors --max-samples 0 \
@@ -85,9 +94,9 @@ integrations: $(INTEGRATIONS)
 $(INTEGRATIONS): integration-%: build build/integrations/%/installed
 	build/integrations/$*/bin/python -m pytest tests/integrations/$* $(ARGS)
 
-# Builds the extension into this tree's python/systolic. The lock lets two builds of one tree overlap safely.
+# Builds the extension into this tree's python/systolic.
 build: build/extension/build.ninja
-	flock build/extension $(BIN)/cmake --build build/extension --parallel $(JOBS) --target install
+	$(COMPILE)
 	@$(MAKE) --no-print-directory --silent $(INSTALLED)-entry-point
 
 libtpu: $(INSTALLED)-libtpu
@@ -110,7 +119,7 @@ lint: $(INSTALLED)-dev build/extension/build.ninja build/c-tests/build.ninja
 	$(BIN)/ruff format --check
 	@for tree in build/c-tests build/extension; do $(BIN)/ninja --quiet -C $$tree build.ninja; done
 	@echo $(C_FILES) | $(TIDY) build/c-tests
-	@echo $(CXX_FILES) | $(TIDY) build/extension
+	@echo build/extension/CMakeFiles/_C.dir/Unity/*.cxx | $(TIDY) build/extension
 
 types: $(INSTALLED)-dev build
 	$(BIN)/mypy
@@ -140,7 +149,7 @@ build/c-tests/build.ninja: | $(INSTALLED)-dev
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-$(addprefix $(INSTALLED)-,build demo bench dev libtpu ecosystem fuzz): $(INSTALLED)-%: | $(BIN)/python
+$(addprefix $(INSTALLED)-,build demo bench dev libtpu ecosystem fuzz wheel): $(INSTALLED)-%: | $(BIN)/python
 	$(PIP_INSTALL) 'pip>=25.1'
 	$(PIP_INSTALL) --group $*
 	@mkdir -p $(@D) && touch $@

@@ -17,6 +17,8 @@ set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${TORCH_DIR}/vers
 
 file(GLOB shim_sources CONFIGURE_DEPENDS src/shim/*.cpp)
 Python_add_library(_C MODULE WITH_SOABI ${shim_sources})
+# Most of the time goes to PyTorch's headers, which files that are compiled together read once.
+set_target_properties(_C PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 8)
 target_include_directories(_C SYSTEM PRIVATE
   ${TORCH_DIR}/include ${TORCH_DIR}/include/kineto ${TORCH_DIR}/include/torch/csrc/api/include)
 target_link_directories(_C PRIVATE ${TORCH_DIR}/lib)
