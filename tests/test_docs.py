@@ -24,7 +24,7 @@ def anchors(path):
     return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
 
 
-# The frameworks' own environments run their page's samples.
+# The frameworks' samples need environments of their own.
 @pytest.mark.parametrize(
     "page",
     [pytest.param(each, marks=MARKS.get(each, ())) for each in PAGES if samples(each) and "integrations" not in each],
