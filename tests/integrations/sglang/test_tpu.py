@@ -8,7 +8,7 @@ from sglang.srt.server_args import PortArgs, ServerArgs
 
 from systolic import _C
 from systolic._offline import tracing
-from systolic.integrations.sglang.batch import padding
+from systolic.integrations._steps import padding
 from tests.integrations.vllm.models import CHAT_MODEL
 from tests.support import donors_in, needs_libtpu
 

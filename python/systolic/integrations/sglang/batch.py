@@ -3,30 +3,11 @@
 Attention is causal and reads the cache, so the tokens may be cut anywhere.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-
-class StepInputs(NamedTuple):
-    tokens: np.ndarray
-    positions: np.ndarray
-    slots: np.ndarray
-    page_table: np.ndarray
-    query_starts: np.ndarray
-    lengths: np.ndarray
-
-
-def padding(rows: int, table_shape: tuple[int, int]) -> StepInputs:
-    """Its rows belong to no sequence, and write to page 0, which SGLang gives to no request."""
-    return StepInputs(
-        tokens=np.zeros(rows, np.int32),
-        positions=np.zeros(rows, np.int64),
-        slots=np.zeros(rows, np.int32),
-        page_table=np.zeros(table_shape, np.int32),
-        query_starts=np.zeros(table_shape[0] + 1, np.int32),
-        lengths=np.zeros(table_shape[0], np.int32),
-    )
+from systolic.integrations._steps import StepInputs, padding
 
 
 class Batch:

@@ -9,7 +9,8 @@ import torch
 from systolic import tpu
 from systolic.integrations._programs import Programs
 from systolic.integrations._serving import bucket_for, buckets, pieces
-from systolic.integrations.sglang.batch import Batch, padding
+from systolic.integrations._steps import padding
+from systolic.integrations.sglang.batch import Batch
 from systolic.integrations.sglang.model import PagedModel
 from systolic.integrations.sglang.sampler import Sampler
 

@@ -4,7 +4,7 @@ Weights and caches are arguments, so a program sees weights that are updated lat
 """
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -14,20 +14,9 @@ from sglang.srt.model_executor.forward_context import ForwardContext, forward_co
 from sglang.srt.model_executor.forward_mode import CaptureHiddenMode, ForwardMode
 from sglang.srt.runtime_context import get_forward
 
-from systolic.integrations._serving import unpad
+from systolic.integrations._steps import Weights, unpad_weights
 from systolic.integrations.sglang import limits
 from systolic.integrations.sglang.attention import PagedAttention, PagedBatch
-
-
-class _Caller(torch.nn.Module):
-    """`functional_call` can only call `forward`."""
-
-    def __init__(self, model: torch.nn.Module) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, function: Callable[[], object]) -> object:
-        return function()
 
 
 class _HeadInterceptor(torch.nn.Module):
@@ -45,17 +34,11 @@ class PagedModel:
         self.processor: Any = getattr(model, "logits_processor", None)
         if type(self.processor) is not LogitsProcessor:
             raise limits.refusal("models that compute their logits in a way of their own")
-        self._model, self._attention, self._caller = model, attention, _Caller(model)
+        self._model, self._attention, self._weights = model, attention, Weights(model)
         self.lm_head: object = None
-        weights = dict(self._caller.named_parameters()) | dict(self._caller.named_buffers())
-        weights = {name: weight for name, weight in weights.items() if weight.device.type == "tpu"}
-        self._weight_names, self.weights = list(weights), list(weights.values())
-        self.unpad_weights()
+        self.weights = self._weights.tensors
+        unpad_weights(model)
         self.caches = [*attention.token_to_kv_pool.k_buffer, *attention.token_to_kv_pool.v_buffer]
-
-    def unpad_weights(self) -> None:
-        for weight in self.weights:
-            unpad(weight)
 
     def step(
         self,
@@ -82,11 +65,9 @@ class PagedModel:
             positions=positions,
             capture_hidden_mode=CaptureHiddenMode.NULL,
         )
-        with self._headless(
-            batch, PagedBatch(slots, page_table, query_starts, lengths, caches[:layers], caches[layers:])
-        ):
-            output = self._using(weights, lambda: self._model.forward(tokens, positions, batch))
-        hidden: torch.Tensor = output.hidden_states
+        paged = PagedBatch(slots, page_table, query_starts, lengths, caches[:layers], caches[layers:])
+        with self._headless(batch, paged), self._weights.replaced_by(weights):
+            hidden: torch.Tensor = self._model.forward(tokens, positions, batch).hidden_states
         return hidden
 
     def head(
@@ -94,8 +75,8 @@ class PagedModel:
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """The float32 logits of some rows, and the likeliest token of each. A step must have come first."""
         metadata = LogitsMetadata(forward_mode=ForwardMode.DECODE, capture_hidden_mode=CaptureHiddenMode.NULL)
-        output = self._using(weights, lambda: self.processor(None, hidden[rows], self.lm_head, metadata))
-        logits = output.next_token_logits.contiguous()
+        with self._weights.replaced_by(weights):
+            logits = self.processor(None, hidden[rows], self.lm_head, metadata).next_token_logits.contiguous()
         return logits, logits.argmax(1)
 
     @contextlib.contextmanager
@@ -111,7 +92,3 @@ class PagedModel:
         finally:
             self._model.logits_processor, self._attention.forward_metadata = self.processor, None
         (self.lm_head,) = interceptor.found
-
-    def _using(self, weights: Sequence[torch.Tensor], function: Callable[[], object]) -> Any:
-        named = dict(zip(self._weight_names, weights, strict=True))
-        return torch.func.functional_call(self._caller, named, (function,))

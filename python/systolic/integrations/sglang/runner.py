@@ -15,6 +15,7 @@ from sglang.srt.model_executor.model_runner import ModelRunner, ModelRunnerOutpu
 from sglang.srt.runtime_context import get_parallel, get_schedule
 
 from systolic import tpu
+from systolic.integrations._steps import unpad_weights
 from systolic.integrations.sglang import limits
 from systolic.integrations.sglang.executor import Executor
 from systolic.integrations.sglang.model import PagedModel
@@ -61,7 +62,7 @@ class Runner(ModelRunner):
     def _forward_raw(self, forward_batch: Any, pp_proxy_tensors: None) -> ModelRunnerOutput:
         if self._weights_may_be_padded:
             # Here, since an update may come in many parts.
-            self.paged_model.unpad_weights()
+            unpad_weights(self.model)
             self._weights_may_be_padded = False
         if self._needs_logits(forward_batch):
             output = self._executor.logits(forward_batch)

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from systolic.integrations._steps import StepInputs, padding
+
 
 @dataclasses.dataclass(eq=False)
 class Request:
@@ -29,15 +31,6 @@ class Span(NamedTuple):
 
     request: Request
     positions: range
-
-
-class StepInputs(NamedTuple):
-    tokens: np.ndarray
-    positions: np.ndarray
-    slots: np.ndarray
-    page_table: np.ndarray
-    query_starts: np.ndarray
-    lengths: np.ndarray
 
 
 def apply_schedule(requests: dict[str, Request], schedule: Any) -> list[Span]:
@@ -77,16 +70,7 @@ def within(spans: Sequence[Span], rows: range) -> Iterator[Span]:
 
 
 def step_inputs(spans: Sequence[Span], rows: int, table_shape: tuple[int, int], page_size: int) -> StepInputs:
-    """Rows of padding write to page 0, which vLLM gives to no request."""
-    inputs = StepInputs(
-        tokens=np.zeros(rows, np.int32),
-        positions=np.zeros(rows, np.int64),
-        slots=np.zeros(rows, np.int32),
-        page_table=np.zeros(table_shape, np.int32),
-        query_starts=np.zeros(table_shape[0] + 1, np.int32),
-        lengths=np.zeros(table_shape[0], np.int32),
-    )
-    end = 0
+    inputs, end = padding(rows, table_shape), 0
     for index, (request, span) in enumerate(spans):
         start, end = end, end + len(span)
         positions, pages = np.arange(span.start, span.stop), inputs.page_table[index]

@@ -3,8 +3,7 @@
 Weights and caches are arguments, so a program sees weights that are updated later, and is donated the caches.
 """
 
-import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -13,15 +12,14 @@ from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
 from systolic import tpu
-from systolic.integrations._serving import unpad, upload
+from systolic.integrations._serving import upload
+from systolic.integrations._steps import Weights, unpad_weights
 from systolic.integrations.vllm.attention import PagedBatch
 
 
 def arrange_weights(model: Any) -> None:
     """Removes their padding. On the host, float32 matrices multiply twice as fast if stored column by column."""
-    for weight in (*model.parameters(), *model.buffers()):
-        if weight.device.type == "tpu":
-            unpad(weight)
+    unpad_weights(model)
     if tpu.runtime() == "tpu":
         return
     for layer in model.modules():
@@ -34,14 +32,8 @@ class PagedModel:
     def __init__(self, config: Any, model: Any, cache_specs: Mapping[str, Any], page_count: int) -> None:
         self._config, self._model = config, model
         self._cached_layers = list(cache_specs)
-        self._places = [
-            (table, name, weight)
-            for module in model.modules()
-            for table in (module._parameters, module._buffers)
-            for name, weight in table.items()
-            if weight is not None and weight.device.type == "tpu"
-        ]
-        self.weights = list({id(weight): weight for _, _, weight in self._places}.values())
+        self._weights = Weights(model)
+        self.weights = self._weights.tensors
         self.caches = [
             upload(torch.zeros(page_count, spec.block_size, spec.num_kv_heads, size, dtype=spec.dtype, device="cpu"))
             for spec in cache_specs.values()
@@ -62,7 +54,7 @@ class PagedModel:
         caches, weights = caches_and_weights[: len(self.caches)], caches_and_weights[len(self.caches) :]
         pairs = zip(caches[::2], caches[1::2], strict=True)
         batch = PagedBatch(slots, page_table, query_starts, lengths, dict(zip(self._cached_layers, pairs, strict=True)))
-        with set_forward_context(batch, self._config, num_tokens=len(tokens)), self._using(weights):
+        with set_forward_context(batch, self._config, num_tokens=len(tokens)), self._weights.replaced_by(weights):
             hidden: torch.Tensor = self._model(input_ids=tokens, positions=positions)
         return hidden
 
@@ -70,18 +62,6 @@ class PagedModel:
         self, hidden: torch.Tensor, rows: torch.Tensor, *weights: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """The float32 logits of some rows, and the likeliest token of each."""
-        with self._using(weights):
+        with self._weights.replaced_by(weights):
             logits = self._model.compute_logits(hidden[rows]).float().contiguous()
         return logits, logits.argmax(1)
-
-    @contextlib.contextmanager
-    def _using(self, weights: Sequence[torch.Tensor]) -> Iterator[None]:
-        """`functional_call` would leave its arguments in any module that layers share, such as the rotary one."""
-        stand_ins = dict(zip(map(id, self.weights), weights, strict=True))
-        try:
-            for table, name, own in self._places:
-                table[name] = stand_ins[id(own)]
-            yield
-        finally:
-            for table, name, own in self._places:
-                table[name] = own

@@ -13,11 +13,12 @@ import torch
 from vllm.v1.outputs import LogprobsLists, LogprobsTensors, ModelRunnerOutput
 
 from systolic import tpu
+from systolic.integrations._programs import Programs
 from systolic.integrations._serving import bucket_for, buckets, pieces
+from systolic.integrations._steps import StepInputs
 from systolic.integrations.vllm import batch
 from systolic.integrations.vllm.batch import Request, Span
 from systolic.integrations.vllm.model import PagedModel
-from systolic.integrations.vllm.programs import Programs
 from systolic.integrations.vllm.sampler import Sampler, Scores
 
 _MOST_TOKENS_PER_LAUNCH = 512
@@ -61,7 +62,7 @@ class Runner:
             self._sampler.warm_up(each)
         torch.accelerator.synchronize()
 
-    def step_inputs(self, spans: Sequence[Span], tokens: int) -> batch.StepInputs:
+    def step_inputs(self, spans: Sequence[Span], tokens: int) -> StepInputs:
         return batch.step_inputs(spans, tokens, (min(tokens, self._most_requests), self._table_width), self._page_size)
 
     def launch(self, schedule: Any) -> None:

@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from vllm.sampling_params import MAX_LOGPROB_TOKEN_IDS
 
+from systolic.integrations._programs import Programs
 from systolic.integrations.vllm.batch import Request
 from systolic.integrations.vllm.edits import allowed_tokens, edits_for
-from systolic.integrations.vllm.programs import Programs
 
 _EDITS_PER_LAUNCH = 2048
 _BITS_UP_TO_ONE = 30

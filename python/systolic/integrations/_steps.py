@@ -1,0 +1,62 @@
+"""What a server's step through a model's layers is given, besides its caches."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from systolic.integrations._serving import unpad
+
+
+class StepInputs(NamedTuple):
+    tokens: np.ndarray
+    positions: np.ndarray
+    slots: np.ndarray
+    page_table: np.ndarray
+    query_starts: np.ndarray
+    lengths: np.ndarray
+
+
+def padding(rows: int, table_shape: tuple[int, int]) -> StepInputs:
+    """Its rows belong to no sequence, and write to page 0, which neither server gives to a request."""
+    return StepInputs(
+        tokens=np.zeros(rows, np.int32),
+        positions=np.zeros(rows, np.int64),
+        slots=np.zeros(rows, np.int32),
+        page_table=np.zeros(table_shape, np.int32),
+        query_starts=np.zeros(table_shape[0] + 1, np.int32),
+        lengths=np.zeros(table_shape[0], np.int32),
+    )
+
+
+def unpad_weights(model: torch.nn.Module) -> None:
+    for weight in Weights(model).tensors:
+        unpad(weight)
+
+
+class Weights:
+    """A model's parameters and buffers on the device. As a program's arguments, they may be updated later."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        self._places = [
+            (table, name, weight)
+            for module in model.modules()
+            for table in (module._parameters, module._buffers)
+            for name, weight in table.items()
+            if weight is not None and weight.device.type == "tpu"
+        ]
+        self.tensors = list({id(weight): weight for _, _, weight in self._places}.values())
+
+    @contextlib.contextmanager
+    def replaced_by(self, tensors: Sequence[torch.Tensor]) -> Iterator[None]:
+        """`functional_call` would leave its arguments in any module that layers share, such as the rotary one."""
+        stand_ins = dict(zip(map(id, self.tensors), tensors, strict=True))
+        try:
+            for table, name, own in self._places:
+                table[name] = stand_ins[id(own)]  # type: ignore[assignment]
+            yield
+        finally:
+            for table, name, own in self._places:
+                table[name] = own  # type: ignore[assignment]
