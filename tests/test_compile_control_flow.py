@@ -9,6 +9,7 @@ from torch import nn
 from torch._higher_order_ops.map import map as map_rows
 from torch._higher_order_ops.scan import scan
 
+from systolic import testing
 from tests.support import assert_one_native_call, assert_same, compiled, counted, moved, programs_in
 
 pytestmark = pytest.mark.usefixtures("fresh_dynamo")
@@ -177,6 +178,8 @@ def test_depth_costs_no_compiles():
         def forward(x, weights):
             return scan(lambda x, weight: ((x @ weight).tanh(), x.sum()), x, weights)[0]
 
+        # Otherwise the second depth may look like a batch's new size, and be padded.
+        testing.forget_programs()
         with torch.tpu.explain() as explanation:
             compiled(forward, dynamic=False)(*moved((torch.randn(2, 8), torch.randn(depth, 8, 8))))
         return [text.count("\n") for text in programs_in(explanation)]

@@ -32,7 +32,12 @@ def resnet18():
         layer_type="basic", depths=[2, 2, 2, 2], hidden_sizes=[64, 128, 256, 512], num_labels=10
     )
     batch = {"pixel_values": torch.randn(4, 3, 64, 64), "labels": torch.randint(10, (4,))}
-    return transformers.ResNetForImageClassification(config), batch
+    model = transformers.ResNetForImageClassification(config)
+    # One rounding that takes a number across ReLU's corner changes the gradients by a few percent.
+    for layer in list(model.modules()):
+        if isinstance(getattr(layer, "activation", None), torch.nn.ReLU):
+            layer.activation = torch.nn.SiLU()
+    return model, batch
 
 
 def train(model, wrap, batch):
@@ -57,7 +62,7 @@ def test_training_matches_eager_mode(build):
     for (loss, grads, buffers, launches), expected in zip(train(model, compiled, moved(batch)), eager, strict=True):
         assert_same((loss, buffers), (expected[0], expected[2]), atol=1e-4, rtol=1e-4)
         for grad, wanted in zip(grads, expected[1], strict=True):
-            assert (grad.cpu() - wanted).norm() <= 1e-2 * wanted.norm() + 1e-5
+            assert (grad.cpu() - wanted).norm() <= 1e-3 * wanted.norm() + 1e-5
         assert launches == 4  # forward, backward, and the gradients that autograd makes up for the two outputs
 
 

@@ -1,5 +1,6 @@
 """What OpInfo's small, well-behaved samples miss: the blocked algorithms, hard matrices, and failures."""
 
+import numpy as np
 import pytest
 import torch
 from torch import linalg
@@ -100,7 +101,9 @@ def test_ldl_with_blocks_and_exchanges(dtype, hermitian):
 @pytest.mark.parametrize("length", [1, 131, 600, 2 * 131])
 def test_long_fft_in_double_precision(length):
     x = random(2, length, dtype=torch.complex128)
-    assert_near(on_device(torch.fft.ifft, x), torch.fft.ifft(x), 20)
+    # On Intel's processors, PyTorch's own result for twice a prime is over 100 roundings out.
+    exact = np.fft.ifft(x.numpy().astype(np.clongdouble)).astype(np.complex128)
+    assert_near(on_device(torch.fft.ifft, x), torch.from_numpy(exact), 20)
 
 
 @pytest.mark.parametrize("function", [linalg.cholesky_ex, linalg.inv_ex, linalg.lu_factor_ex, linalg.ldl_factor_ex])

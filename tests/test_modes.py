@@ -145,9 +145,9 @@ def test_an_input_is_donated_only_when_nothing_else_refers_to_it(mode):
     assert (x.tolist(), kept.tolist()) == ([2] * 6, [0] * 6)
 
 
-def test_each_donor_goes_to_the_result_that_replaces_it():
+def test_each_donor_goes_to_the_result_that_replaces_it(fused):
     weight, momentum, grad = (torch.full((7,), float(value)).to("tpu") for value in (1, 2, 3))
-    with torch.tpu.set_eager_mode(torch.tpu.EagerMode.DEFER_AND_FUSE), torch.tpu.explain() as explanation:
+    with torch.tpu.explain() as explanation:
         # The weight is the first input but the last result, and the first result replaces nothing.
         decayed = weight + grad
         weight.sub_(momentum.mul_(0.5).add_(decayed))
@@ -233,7 +233,7 @@ def test_a_loop_that_never_reads_stays_bounded(fused):
     x = torch.zeros(4).to("tpu")
     for _ in range(20_000):
         x = x + 1
-    assert pending() <= 32
+    assert pending() < 2 * 64  # two blocks of a tight loop
     assert x.tolist() == [20_000] * 4
 
 

@@ -21,7 +21,8 @@ bool mem_renew_reserve(void) {
 static void *resize_from_reserve(void *block, size_t bytes) {
   void *pages = atomic_exchange(&reserve, NULL);
   if (pages) munmap(pages, RESERVE_BYTES);
-  if ((block = realloc(block, MAX(bytes, 1)))) return block;
+  void *moved = realloc(block, MAX(bytes, 1));
+  if (moved) return moved;
   fputs("systolic: the host is out of memory, and the reserve is spent\n", stderr);
   abort();
 }

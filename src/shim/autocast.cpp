@@ -22,7 +22,7 @@ enum class Policy : uint8_t {
   kFloatResult,  // the dtype argument defaults to float32
 };
 
-constexpr std::pair<Policy, std::string_view> kOps[] = {
+constexpr std::pair<Policy, std::string_view> kPolicies[] = {
     {Policy::kNarrow,
      "_convolution _convolution.deprecated _scaled_dot_product_flash_attention _thnn_fused_gru_cell "
      "_thnn_fused_lstm_cell addbmm addmm addmv addr baddbmm bmm chain_matmul conv1d conv2d conv3d conv_tbc "
@@ -93,7 +93,7 @@ class AutocastKernel : public c10::OperatorKernel {
 TORCH_LIBRARY_IMPL(_, AutocastPrivateUse1, m) { m.fallback(torch::CppFunction::makeFallthrough()); }
 
 TORCH_LIBRARY_IMPL(aten, AutocastPrivateUse1, m) {
-  for (auto [policy, names] : kOps)
+  for (auto [policy, names] : kPolicies)
     for (auto name : names | std::views::split(' '))
       m.impl(std::string(name.begin(), name.end()).c_str(),
              torch::CppFunction::makeFromBoxedFunctor(std::make_unique<AutocastKernel>(policy)));
