@@ -71,6 +71,8 @@ zoo: $(INSTALLED)-torchvision build
 ecosystem: $(INSTALLED)-torchvision build
 	$(BIN)/python -m pytest tests/ecosystem $(ARGS)
 
+# Nearly all of its time is the compiler's. These skip LLVM's optimizations, and none of XLA's.
+fuzz: export XLA_FLAGS ?= --xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1 --xla_cpu_use_fusion_emitters=false
 fuzz: $(INSTALLED)-dev build
 	$(BIN)/python -m tests.fuzz --jobs $(JOBS) $(ARGS)
 

@@ -22,7 +22,12 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 @pytest.fixture(autouse=True)
 def quick_compiles():
     """The samples are tiny, so their time is the compiler's. XLA's own passes still run; only LLVM's are skipped."""
-    with torch.tpu.compiler.custom_compiler_options({"xla_backend_optimization_level": "0"}):
+    options = {
+        "xla_backend_optimization_level": "0",
+        "xla_cpu_parallel_codegen_split_count": "1",
+        "xla_cpu_use_fusion_emitters": "False",
+    }
+    with torch.tpu.compiler.custom_compiler_options(options):
         yield
 
 
