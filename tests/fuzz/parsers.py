@@ -42,6 +42,14 @@ def read_program(data):
     assert optimized.count_cycles(_protobuf.field(1, _protobuf.field(3, data))).by_origin.total() >= 0
 
 
+def read_instruction(data):
+    """The input ends an instruction of each kind, which may call its own computation or an empty one."""
+    field = _protobuf.field
+    instruction = field(2, ["while", "conditional", "call", "fusion"][len(data) % 4]) + data
+    module = field(3, field(2, instruction)) + field(3, field(5, 1))
+    assert optimized.count_cycles(field(1, module)).by_origin.total() >= 0
+
+
 def read_refusal(data):
     opening = ["", "Used ", "required for x (", "(size="][len(data) % 4]
     ending = " of 16G hbm) exceeds available HBM) would exceed memory, space=hbm"
@@ -52,7 +60,7 @@ def read_refusal(data):
         assert refusal in str(error)  # noqa: PT017 - either outcome is right
 
 
-PARSERS = [read_topology, read_addresses, read_size, read_program, read_refusal]
+PARSERS = [read_topology, read_addresses, read_size, read_program, read_instruction, read_refusal]
 
 
 def parse(data):

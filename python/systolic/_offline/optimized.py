@@ -51,22 +51,30 @@ def count_cycles(optimized: bytes) -> Cycles:
     """For a serialized HloModuleProtoWithConfig."""
     module = Message(Message(optimized).raw(_MODULE))
     computations = {next(each.numbers(_COMPUTATION_ID), 0): each for each in module.messages(_COMPUTATIONS)}
-    return _count(computations[next(module.numbers(_ENTRY_ID), 0)], computations)
+    return _count(next(module.numbers(_ENTRY_ID), 0), computations, frozenset())
 
 
-def _count(computation: Message, computations: dict[int, Message]) -> Cycles:
-    total = Cycles()
-    for instruction in computation.messages(_INSTRUCTIONS):
-        opcode = instruction.text(_OPCODE)
-        called = [computations[number] for number in instruction.numbers(_CALLED)]
+def _require(condition: object) -> None:
+    if not condition:
+        raise ValueError("the program that libtpu returned has a call that leads nowhere, or back to itself")
+
+
+def _count(number: int, computations: dict[int, Message], callers: frozenset[int]) -> Cycles:
+    _require(number in computations and number not in callers)
+    total, callers = Cycles(), callers | {number}
+    for instruction in computations[number].messages(_INSTRUCTIONS):
+        opcode, called = instruction.text(_OPCODE), list(instruction.numbers(_CALLED))
         if opcode == "while":
+            _require(len(called) == 2 and called[1] in computations)
             body, condition = called
-            iterations = _iterations(condition)
-            total.add(_count(body, computations), 1 if iterations is None else iterations)
+            iterations = _iterations(computations[condition])
+            total.add(_count(body, computations, callers), 1 if iterations is None else iterations)
             total.open_loops += iterations is None
             total.counted_loops += iterations is not None
         elif opcode in ("conditional", "call"):
-            total.add(max((_count(each, computations) for each in called), key=lambda side: side.by_origin.total()))
+            _require(called)
+            sides = [_count(each, computations, callers) for each in called]
+            total.add(max(sides, key=lambda side: side.by_origin.total()))
             total.branches += opcode == "conditional"
         else:
             _count_instruction(instruction, opcode, total)

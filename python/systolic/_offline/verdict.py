@@ -14,7 +14,7 @@ from systolic._offline.tracing import Trace
 from systolic.tpu.offline import OpCost, Report
 
 _Result = TypeVar("_Result")
-_SIZE = r"([\d.]+)([KMGTP]?)"
+_SIZE = r"(\d{1,19}(?:\.\d+)?)([KMGTP]?)"
 
 
 def judge(trace: Trace, target: str) -> Report:
