@@ -64,12 +64,6 @@ DType dtype_promote(DType x, DType y) {
   return high;
 }
 
-bool dtype_can_cast(DType from, DType to) {
-  if (dtype_is_complex(from) && !dtype_is_complex(to)) return false;
-  if (dtype_is_float(from) && dtype_is_integral(to)) return false;
-  return from == DTYPE_BOOL || to != DTYPE_BOOL;
-}
-
 uint64_t dtype_max_int(DType dtype) {
   if (dtype == DTYPE_BOOL) return 1;
   return UINT64_MAX >> (64 - 8 * dtype_size(dtype) + dtype_in(dtype, SIGNED_INTS));

@@ -4,7 +4,6 @@
 #include <stdatomic.h>
 #include <unistd.h>
 
-#include "base/clock.h"
 #include "base/map.h"
 #include "base/memory.h"
 #include "base/pool.h"
@@ -27,7 +26,6 @@ struct Executable {
 
   // Written before the state changes.
   Build build;
-  double seconds;
   Error *error;
 };
 
@@ -69,7 +67,6 @@ static bool drop_reference(Executable *executable) {
 
 static void run_task(PoolTask *task, bool cancelled) {
   Executable *executable = (Executable *)task;
-  double start = clock_seconds();
   timeline_begin(executable->span);
   if (cancelled)
     executable->error = error_create(ERR_RUNTIME, "not compiled: the process is exiting, or cannot start a thread");
@@ -79,7 +76,6 @@ static void run_task(PoolTask *task, bool cancelled) {
     executable->error = build_program(&executable->stablehlo, &executable->for_tpu, executable->options,
                                       executable->checks, &executable->build);
   timeline_end(executable->span);
-  executable->seconds = clock_seconds() - start;
   text_destroy(&executable->stablehlo);
   tpu_forms_destroy(&executable->for_tpu);
 
@@ -158,8 +154,6 @@ ExecutableState executable_state(const Executable *executable) { return executab
 LoadedProgram *executable_program(const Executable *executable) { return executable->build.program; }
 
 ExecutableSource executable_source(const Executable *executable) { return executable->build.source; }
-
-double executable_seconds(const Executable *executable) { return executable->seconds; }
 
 const Error *executable_error(const Executable *executable) { return executable->error; }
 

@@ -44,7 +44,6 @@ ExecutableState executable_state(const Executable *executable);
 // Valid once ready.
 LoadedProgram *executable_program(const Executable *executable);
 ExecutableSource executable_source(const Executable *executable);
-double executable_seconds(const Executable *executable);
 // Valid once failed.
 const Error *executable_error(const Executable *executable);
 // A copy of that, or NULL unless it has failed.

@@ -41,7 +41,7 @@ void value_set_buffer(Value *value, DeviceBuffer *buffer) {
   gauges_add(value->form->bytes);
 }
 
-void value_drop_buffer(Value *value) {
+static void value_drop_buffer(Value *value) {
   if (!value->buffer) return;
   buffer_destroy(value->buffer);
   value->buffer = NULL;

@@ -76,7 +76,6 @@ Value *value_retain(Value *value);
 void value_release(Value *value);
 void value_unhold(Value *value);
 void value_set_buffer(Value *value, DeviceBuffer *buffer);
-void value_drop_buffer(Value *value);
 void values_drop_all_buffers(void);
 
 // Retains the plan and the inputs. The caller owns one reference to each result that is a tensor, and there is one.

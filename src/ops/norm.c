@@ -3,7 +3,9 @@
 
 #include "ops/reduction.h"
 
-Val vector_norm(Builder *b, Args *args, int order_index, Val x, DimSet dims) {
+// The norm of x over dims, which are dropped, in x's real compute dtype. Its order is the number at the index; None
+// is 2.
+static Val vector_norm(Builder *b, Args *args, int order_index, Val x, DimSet dims) {
   REQUIRE(b, !arg_given(args, order_index) || !dtype_is_complex(arg_dtype(args, order_index)),
           "Expected a non-complex scalar as the order of norm");
   Val size = v_abs(b, v_widen(b, x));

@@ -97,8 +97,6 @@ static void test_dtype_rules(void) {
     CHECK_EQUAL(dtype_promote(promotions[i][0], promotions[i][1]), promotions[i][2]);
     CHECK_EQUAL(dtype_promote(promotions[i][1], promotions[i][0]), promotions[i][2]);
   }
-  CHECK(dtype_can_cast(DTYPE_F64, DTYPE_F16) && dtype_can_cast(DTYPE_BOOL, DTYPE_I8));
-  CHECK(!dtype_can_cast(DTYPE_F16, DTYPE_I64) && !dtype_can_cast(DTYPE_I8, DTYPE_BOOL));
   CHECK(dtype_min_int(DTYPE_I64) == INT64_MIN && dtype_max_int(DTYPE_U64) == UINT64_MAX &&
         dtype_max_int(DTYPE_I8) == 127);
 }

@@ -29,7 +29,7 @@ static void test_equal_requests_share_one_compile(void) {
   Executable *other = request(1, options, PRIORITY_AWAITED);
   CHECK(first == second && first != other);
   CHECK_EVENTUALLY(finished == 2);
-  CHECK(executable_state(first) == EXECUTABLE_READY && executable_seconds(first) > 0);
+  CHECK(executable_state(first) == EXECUTABLE_READY);
   executable_release(first);
   build_and_verify(1);
   CompileStats stats = executables_stats();
