@@ -31,7 +31,8 @@ def anchors(path):
 )
 def test_samples_run_in_order(page, tmp_path):
     script = tmp_path / "samples.py"
-    script.write_text("\n".join([f"import os; os.chdir({str(tmp_path)!r})", *samples(page)]))
+    opening = f"import os, sys; os.chdir({str(tmp_path)!r}); sys.path.append({str(ROOT)!r})"
+    script.write_text("\n".join([opening, *samples(page)]))
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     run_python(script, {"RANK": 0, "WORLD_SIZE": 1, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port})

@@ -42,14 +42,18 @@ def share_between_threads(turns):
 
 def interrupt(times):
     """Ctrl-C during ops, compiles, backward passes and reads. An op in place happens wholly or not at all."""
+    # A shell starts its background jobs with the signal ignored, and Python leaves it so.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     rng, counter, counted = random.Random(0), torch.zeros(64, device="tpu"), 0
     torch.ones(1, device="tpu", requires_grad=True).sum().backward()
     for _ in range(times):
         torch.tpu.eager_mode = rng.choice(MODES)
         timer = threading.Timer(rng.random() ** 3 * 0.1, os.kill, (os.getpid(), signal.SIGINT))
         try:
+            deadline = time.monotonic() + 60
             timer.start()
             while True:
+                assert time.monotonic() < deadline, "the signal was lost"
                 counter.add_(1)
                 counted += 1
                 x = torch.ones(rng.randint(2, 400), 64, device="tpu", requires_grad=True)
