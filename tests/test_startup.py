@@ -102,6 +102,20 @@ def test_exit_with_work_and_compiles_pending():
     run_python(code, {"TORCH_TPU_TIER2_COMPILATION_CACHE": "disabled"})
 
 
+def test_exit_while_another_thread_uses_the_device():
+    run_python("""
+        import threading, torch
+        x, started = torch.ones(3, device="tpu", requires_grad=True), threading.Event()
+        def work():
+            while True:
+                (x * x).sum().backward()
+                x.grad.cpu()
+                started.set()
+        threading.Thread(target=work, daemon=True).start()
+        started.wait()
+    """)
+
+
 def test_the_ops_command_lists_derived_overloads():
     listing = run_python("from systolic import cli; cli.main(['ops', 'gelu*'])").stdout
     assert "gelu: default, out\n" in listing

@@ -4,6 +4,7 @@
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/Generator.h>
 #include <torch/csrc/utils/pybind.h>
+#include <unistd.h>
 
 #include <set>
 
@@ -42,6 +43,21 @@ bool on_wait(double seconds, bool is_compiling) {
     interruption = std::current_exception();
     return false;
   }
+}
+
+// Python ends a thread that asks for the GIL while it finalizes, by unwinding it, which inside a destructor aborts the
+// process. That befalls daemon threads, and autograd's own if it is late in freeing the last backward pass.
+void park_threads_that_python_ends() {
+  static const std::terminate_handler earlier = std::set_terminate([] {
+    while (!Py_IsInitialized() && !std::current_exception() && gettid() != getpid()) pause();
+    earlier();
+  });
+}
+
+void shut_down(bool waits) {
+  has_shut_down = true;
+  park_threads_that_python_ends();
+  (waits ? graph_shutdown : graph_abandon)();
 }
 
 const char *c_string(const OptionalText &text) { return text ? text->c_str() : nullptr; }
@@ -190,7 +206,7 @@ PYBIND11_MODULE(_C, m) {
         {.checks_indices = checks_indices, .emulates_precision = emulates_precision, .sparse_cores = sparse_cores},
         memory_limit, on_wait));
   });
-  m.def("shut_down", [](bool waits) { has_shut_down = true, (waits ? graph_shutdown : graph_abandon)(); }, Waits());
+  m.def("shut_down", shut_down, Waits());
   m.def("is_started", graph_is_started);
   m.def("is_forked", graph_is_forked);
   m.def("runtime_info",
