@@ -134,7 +134,7 @@ test-python: $(INSTALLED)-dev libtpu-if-offered build
 	$(BIN)/python -m pytest --numprocesses $(JOBS) --dist worksteal $(ARGS)
 
 test-install:
-	PYTHON=$(PYTHON) tests/install.sh
+	PYTHON=$(PYTHON) tests/install.sh $(ARGS)
 
 clean:
 	rm -rf build dist python/systolic/_C.*.so python/systolic/_build_info.py python/systolic/systolic-check-worker
