@@ -116,9 +116,9 @@ def test_four_cores():
 
 
 def test_an_update_reuses_the_tables_memory(mode):
+    _C.forget_programs()  # First, or the freed tables of other tests make this one look like a batch, to be padded.
     tables = FusedTables([Shard("a", 1000, 24, 1)], "sum", DEVICE, {"optimizer": "exact_adagrad"})
     inputs = moved((torch.arange(7), torch.tensor([0, 3, 7])))
-    _C.forget_programs()
     with counted() as growth, torch.tpu.explain() as report:
         step(tables, *inputs)
         torch.tpu.synchronize()
