@@ -97,6 +97,7 @@ def run(rounds: int) -> None:
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = str(listener.getsockname()[1])
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "WORLD_SIZE": "2", "GLOO_SOCKET_IFNAME": "lo"}
+    shared["RES_OPTIONS"] = "attempts:0"  # PyTorch's store would ask the name server for its peers' names.
     with contextlib.ExitStack() as stack:
         ranks = []
         for rank in "01":

@@ -1,12 +1,12 @@
 """The documentation's Python samples run, and its links lead somewhere."""
 
 import re
-import socket
 from pathlib import Path
 
 import pytest
 
 from tests import ROOT
+from tests.ranks import LOOPBACK_ONLY, free_port
 from tests.support import needs_libtpu, run_python
 
 PAGES = sorted(
@@ -33,9 +33,10 @@ def test_samples_run_in_order(page, tmp_path):
     script = tmp_path / "samples.py"
     opening = f"import os, sys; os.chdir({str(tmp_path)!r}); sys.path.append({str(ROOT)!r})"
     script.write_text("\n".join([opening, *samples(page)]))
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    run_python(script, {"RANK": 0, "WORLD_SIZE": 1, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port})
+    is_distributed = "init_process_group" in script.read_text()
+    run_python(
+        script, {"RANK": 0, "WORLD_SIZE": 1, "MASTER_PORT": free_port(), **LOOPBACK_ONLY} if is_distributed else {}
+    )
 
 
 def test_links_lead_somewhere():

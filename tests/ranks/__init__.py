@@ -17,7 +17,9 @@ from pathlib import Path
 
 from tests import ROOT
 
-ENVIRONMENT = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "MASTER_ADDR": "127.0.0.1"}
+# PyTorch's store would ask the name server for the name of each peer, even one on this machine.
+LOOPBACK_ONLY = {"GLOO_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1", "RES_OPTIONS": "attempts:0"}
+ENVIRONMENT = {"OMP_NUM_THREADS": "1", **LOOPBACK_ONLY}
 # Most of a test's time would otherwise go to optimizing programs that run a few times.
 QUICK_COMPILES = {"XLA_FLAGS": "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"}
 SECONDS_TO_OUTLIVE_A_FAILURE = 30
