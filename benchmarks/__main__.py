@@ -18,6 +18,7 @@ ROUNDS = {
     "first_generate": 3,
     "startup": 5,
     "graph_size": 5,
+    "attention_memory": 3,
     "compiled_call": 31,
     "compile_depth": 5,
     "attribution": 2,
