@@ -63,6 +63,14 @@ def overlaps_itself(x):
     return torch.arange(span).as_strided(x.shape, x.stride(), x.storage_offset()).unique().numel() < x.numel()
 
 
+def can_be_traced(x):
+    """PyTorch's tracer refuses some views on any device. Autograd disowns one of a split once its base is written."""
+    with contextlib.suppress(RuntimeError):
+        x.grad_fn  # noqa: B018 - raises for such a view
+        return not overlaps_itself(x) and not x.is_neg()
+    return False
+
+
 def apply(names, draws, x, y):
     for name in names:
         result = STEPS[name](Choices(draws), x, y)
@@ -103,7 +111,7 @@ class Run:
                         x = result
                         taken.append(name)
         function = apply
-        if len(line.names) > 1 and not overlaps_itself(pair[0]) and not pair[0].is_neg():
+        if len(line.names) > 1 and can_be_traced(pair[0]):
             function = self.functions.setdefault(line, torch.compile(apply, backend="tpu"))
             self.counts["compiled"] += bool(taken)
         on_device = function(tuple(taken), line.draws, pair[1], other[1])
