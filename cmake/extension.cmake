@@ -21,6 +21,7 @@ Python_add_library(_C MODULE WITH_SOABI ${shim_sources})
 set_target_properties(_C PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 8)
 target_include_directories(_C SYSTEM PRIVATE
   ${TORCH_DIR}/include ${TORCH_DIR}/include/kineto ${TORCH_DIR}/include/torch/csrc/api/include)
+target_compile_definitions(_C PRIVATE USE_KINETO FMT_HEADER_ONLY)
 target_link_directories(_C PRIVATE ${TORCH_DIR}/lib)
 target_link_libraries(_C PRIVATE core c10 torch_cpu torch_python)
 target_link_options(_C PRIVATE LINKER:--version-script=${CMAKE_CURRENT_LIST_DIR}/exports.map)

@@ -9,6 +9,7 @@
 
 #include "shim/peers.h"
 #include "shim/recording.h"
+#include "shim/versions.h"
 #include "shim/work.h"
 
 namespace py = pybind11;
@@ -311,7 +312,7 @@ class Backend final : public c10d::Backend {
     collective.reduces = true;
     collective.reduction = kKinds.at(op.op_);
     collective.averages = op.op_ == c10d::ReduceOp::AVG;
-    if (auto *factor = dynamic_cast<c10d::PreMulSumSupplement *>(op.supplement_.get()))
+    if (auto *factor = dynamic_cast<ReductionFactor *>(op.supplement_.get()))
       input = factor->tensor_factor.defined() ? input.variable_data() * factor->tensor_factor.reshape({})
                                               : input.variable_data() * factor->double_factor;
     run(collective, input, output);

@@ -1,11 +1,9 @@
 // profiler.cpp: the core's timeline, as activities of torch.profiler.
-#define USE_KINETO
-#define FMT_HEADER_ONLY
 #include <libkineto.h>
 #include <output_base.h>
-#include <torch/csrc/profiler/standalone/privateuse1_profiler.h>
 
 #include "shim/recording.h"
+#include "shim/versions.h"
 
 extern "C" {
 #include "base/clock.h"
@@ -67,7 +65,7 @@ class Session final : public IActivityProfilerSession {
   std::vector<ResourceInfo> getResourceInfos() override {
     std::vector<ResourceInfo> rows;
     rows.reserve(rows_.size());
-    for (auto [row, kind] : rows_) rows.push_back({row, row, 0, kKinds[kind].row});
+    for (auto [row, kind] : rows_) rows.push_back(profiler_row(row, kKinds[kind].row));
     return rows;
   }
 
@@ -130,11 +128,10 @@ struct Profiler final : IActivityProfiler {
                                   ActivityType::PRIVATEUSE1_RUNTIME, ActivityType::PRIVATEUSE1_DRIVER};
 };
 
-REGISTER_PRIVATEUSE1_PROFILER(Profiler);
-
 }  // namespace
 
 void bind_profiler(py::module_ &m) {
+  register_profiler([] { return std::make_unique<Profiler>(); });
   m.def("start_plugin_profiler", [](const std::string &options) {
     bool has_started = false;
     check(plugin_profiler_start(options.data(), options.size(), &has_started));

@@ -6,6 +6,7 @@
 #include <ranges>
 
 #include "shim/kernel.h"
+#include "shim/versions.h"
 
 namespace systolic {
 
@@ -61,6 +62,7 @@ class Registry {
     for (auto part : listed | std::views::split('|')) {
       std::string overload(part.begin(), part.end());
       auto op = c10::Dispatcher::singleton().findSchema({"aten::" + name, overload == "default" ? "" : overload});
+      if (!op && is_in_some_versions_only(name)) continue;
       TORCH_CHECK(op, "the op table names aten::", name, ".", overload, ", which this PyTorch lacks");
       if (!derived) serve(row, op->schema(), *op, call_count);
       for (const char *suffix : {"", "_"}) {
