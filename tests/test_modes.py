@@ -145,6 +145,28 @@ def test_an_input_is_donated_only_when_nothing_else_refers_to_it(mode):
     assert (x.tolist(), kept.tolist()) == ([2] * 6, [0] * 6)
 
 
+def shift_and_unsqueeze(x):
+    x[1:] = x[:-1] * 2
+    return x.unsqueeze(1).clone()
+
+
+def write_a_column_into_a_flat_copy(x):
+    flat = x.flatten().clone()
+    flat[128:256] = x[:, 1]
+    return flat
+
+
+def scatter_a_reversed_row(x):
+    return x[None].index_copy(1, torch.tensor([3], device=x.device), x[3].flip(0)[None, None])
+
+
+@pytest.mark.parametrize("function", [shift_and_unsqueeze, write_a_column_into_a_flat_copy, scatter_a_reversed_row])
+def test_an_update_of_a_reshaped_tensor_reads_its_old_values(fused, function):
+    x = torch.arange(768.0).view(128, 6)
+    result = function(x.to("tpu"))
+    assert torch.equal(result.cpu(), function(x))
+
+
 def test_each_donor_goes_to_the_result_that_replaces_it(fused):
     weight, momentum, grad = (torch.full((7,), float(value)).to("tpu") for value in (1, 2, 3))
     with torch.tpu.explain() as explanation:

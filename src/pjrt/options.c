@@ -29,6 +29,11 @@ enum { OVERRIDE_STRING = 1 };
 // A program of one op, or of a few.
 enum { SMALL_PROGRAM_BYTES = 8192 };
 
+#define DISABLED_PASSES "xla_disable_hlo_passes"
+// It turns reshapes into bitcasts before fusion. On the CPU a dynamic_update_slice of a bitcast then runs in place even
+// if its update reads the same buffer, as in x[1:] = x[:-1] * 2 with an unsqueeze after it (openxla/xla#49176).
+#define UNSAFE_PASS "reshape-decomposer"
+
 static const struct {
   const char *platform;  // NULL for all
   Option option;
@@ -44,6 +49,7 @@ static const struct {
     // XLA gives large products to XNNPACK on some AMD processors. That packs a right operand which is a parameter once
     // for each address, so it would go on multiplying by a weight's old values after an update in place.
     {"cpu", {"xla_cpu_use_xnnpack", "False"}, false},
+    {"cpu", {DISABLED_PASSES, UNSAFE_PASS}, false},
     // Doubles the speed of transcendental functions with AVX-512, and changes nothing without it.
     {"cpu", {"xla_cpu_prefer_vector_width", "512"}, false},
     // The older emitters compile small programs a quarter faster, but take ten seconds over a chain of 64 ops.
@@ -188,8 +194,18 @@ static void encode_devices(int count, const int *ids, Text *build) {
   proto_message(build, BUILD_DEVICES, &devices);
 }
 
+static void check_disabled_passes(const CompileOptions *options, const CompileDestination *destination) {
+  static atomic_bool warned;
+  const char *list = names_flag(destination->xla_flags, DISABLED_PASSES) ? destination->xla_flags : UNSAFE_PASS;
+  for (int i = 0; i < count_of(options); i++)
+    if (strcmp(options->sorted[i].key, DISABLED_PASSES) == 0) list = options->sorted[i].value;
+  if (strcmp(destination->platform, "cpu") == 0 && !strstr(list, UNSAFE_PASS))
+    warn_once(&warned, "add " UNSAFE_PASS " to " DISABLED_PASSES ", or a write to a slice may give wrong values");
+}
+
 void compile_options_encode(const CompileOptions *options, const CompileDestination *destination, size_t program_bytes,
                             Text *proto) {
+  check_disabled_passes(options, destination);
   Text build = {0};
   int spanned = destination->slice ? compile_options_device_count(options) : 0;
   encode_devices(MAX(spanned, 1), spanned ? destination->slice : &destination->device_id, &build);

@@ -199,6 +199,12 @@ static void test_options(void) {
   CHECK(!encodes(NULL, "cuda", "--a --xla_allow_excess_precision=true", "xla_allow_excess_precision"));
   CHECK(!encodes(NULL, "cuda", "", "xla_cpu") && !encodes(NULL, "cuda", "", "xla_tpu"));
 
+  capture_stderr();
+  CHECK(!encodes(NULL, "cpu", "--xla_disable_hlo_passes=cse", "reshape-decomposer"));
+  char *warning = captured_stderr();
+  CHECK_CONTAINS(warning, "add reshape-decomposer to xla_disable_hlo_passes");
+  free(warning);
+
   Text text = program_adding(1);
   LoadedProgram *program;
   CHECK_ERROR(compile(text.data, option(NULL, "xla_nonsense", "1"), &program), ERR_RUNTIME, "'xla_nonsense'");

@@ -99,6 +99,14 @@ def index_added(rng, x, _):
     return x.index_add_(dim, index, x.index_select(dim, index))
 
 
+def shifted(rng, x, _):
+    """Reads what it overwrites, which a compiler that updates in place must notice."""
+    dim = any_dim(rng, x)
+    length = x.size(dim) - 1
+    x.narrow(dim, 1, length).copy_(-x.narrow(dim, 0, length))
+    return x
+
+
 def convolved(rng, x, _):
     weight = torch.arange(6, device=x.device).view(2, 1, 3).float() - 2
     return F.conv1d(x.reshape(-1, 1, x.size(-1)), weight, stride=rng.randint(1, 2), padding=rng.randint(0, 2))
@@ -156,6 +164,8 @@ WRITES = {
     "copy_": lambda rng, x, y: x.copy_(y.clone()),
     "masked_fill_": lambda rng, x, _: x.masked_fill_(x > 1, rng.randint(-3, 3)),
     "index_add_": index_added,
+    "shift_": shifted,
+    "flip_": lambda rng, x, _: x.copy_(x.flip(any_dim(rng, x))),
     "upload": lambda rng, x, _: x.copy_(torch.arange(x.numel()).view(x.shape) % 5),
     "out": lambda rng, x, _: torch.neg(x.clone(), out=x),
     "xor_": lambda rng, x, _: x.view(torch.int32).bitwise_xor_(-(2**31)),

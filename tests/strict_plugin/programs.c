@@ -86,7 +86,9 @@ static const char HOST_OVERRIDES[] =
     "\x3a\x26\x0a\x1bxla_cpu_enable_fast_min_max\x12\x07\x0a\x05"
     "False"
     "\x3a\x1e\x0a\x13xla_cpu_use_xnnpack\x12\x07\x0a\x05"
-    "False";
+    "False"
+    "\x3a\x2e\x0a\x16xla_disable_hlo_passes\x12\x14\x0a\x12"
+    "reshape-decomposer";
 
 // Drops the overrides that only a TPU's compiler knows, and adds the CPU's. Every field is sized.
 static size_t options_for_host(const char *options, size_t size, char *out) {
