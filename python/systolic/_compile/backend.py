@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import hashlib
 import itertools
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ from torch._inductor.output_code import OutputCode
 from torch.fx import GraphModule
 from torch.utils.checkpoint import CheckpointPolicy
 
-from systolic._compile import collectives, dynamo, routing, script
+from systolic._compile import collectives, dynamo, routing, script, windows
 from systolic._compile.settings import Settings
 from systolic._compile.translate import labels_of, stack_traces_of, translate
 
@@ -40,6 +41,13 @@ def compile_graph(
     """The backend "tpu". A graph that never touches the device runs as it is."""
     settings = Settings.parse(options or {}, name)
     if not routing.uses_device(graph, inputs):
+        return graph.forward
+    if windows.are_written(graph):
+        warnings.warn(
+            "This graph writes through Tensor.unfold, which PyTorch traces wrongly, so it runs on the device as in "
+            "eager mode. To have it compiled, write through slices or view() instead.",
+            stacklevel=2,
+        )
         return graph.forward
     settings.symbols_vary = torch._dynamo.config.assume_static_by_default
     settings.is_spmd_safe = collectives.is_spmd_safe(graph)
