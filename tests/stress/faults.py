@@ -42,11 +42,16 @@ def sweep(fault, mode, every=1):
             testing.forget_programs()
             testing.arm_fault(fault, 1 + faults * every)
             try:
-                result = train("tpu")
+                try:
+                    result = train("tpu")
+                    settle()
+                finally:
+                    was_still_to_come = testing.arm_fault(fault, 0)
+                # The threads that compile and write the cache may have met the fault since.
                 settle()
             except RuntimeError as error:
                 result, kind, message = None, type(error), str(error)
-            if testing.arm_fault(fault, 0):
+            if was_still_to_come:
                 assert_same(result, expected)
                 return faults, raised
             faults += 1
