@@ -10,9 +10,10 @@ def register(choice: _platform.Choice) -> None:
     """Called once, at the end of `import torch`."""
     # Loading the extension registers its hooks under this name.
     backend_registration.rename_privateuse1_backend("tpu")
-    from systolic import _C, _distributed, _libraries, _precision, _printing, _runtime, tpu
+    from systolic import _C, _distributed, _libraries, _precision, _printing, _runtime, _versions, tpu
     from systolic._compile import routing
 
+    _versions.register(tpu)
     _C.register_table()
     _runtime.prepare(choice)
     _precision.register()

@@ -7,7 +7,7 @@ import torch
 from torch._dynamo import config, device_interface, graph_bytecode_inputs
 from torch._dynamo.variables.optimizer import OptimizerVariable
 
-from systolic import tpu
+from systolic import _versions, tpu
 from systolic._compile import fakes
 
 
@@ -34,7 +34,7 @@ class _Interface(device_interface.DeviceInterface):
 @functools.cache
 def configure() -> None:
     """Called once `torch.compile` is known to be meant for the device."""
-    config.allow_rnn = True
+    config.allow_rnn |= _versions.TRACES_RNNS
     fakes.register()
     _keep_steps_on_device()
     # Dynamo registers a stand-in under our name at its first use, over any earlier interface.

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch._subclasses import fake_impls
 
+from systolic import _versions
+
 aten = torch.ops.aten
 
 
@@ -20,6 +22,9 @@ def register() -> None:
     fake_impls.register_op_impl(lambda op: op is aten._scaled_dot_product_efficient_attention_backward.default)(
         _efficient_attention_backward
     )
+    if not _versions.TRACES_ATTENTION_BACKWARD:
+        backward = aten._scaled_dot_product_fused_attention_overrideable_backward.default
+        fake_impls.register_op_impl(lambda op: op is backward)(_attention_backward)
 
 
 def _grouped_mm(
@@ -54,9 +59,13 @@ def _efficient_attention(_fake_mode: Any, _op: Any, *args: Any, **_: Any) -> Any
     return *results[:2], *results[6:8]
 
 
-def _efficient_attention_backward(_fake_mode: Any, _op: Any, grad: torch.Tensor, *args: Any, **_: Any) -> Any:
+def _efficient_attention_backward(fake_mode: Any, op: Any, grad: torch.Tensor, *args: Any, **_: Any) -> Any:
     """With grouped heads."""
+    return _attention_backward(fake_mode, op, grad, *args[:4], args[9])
+
+
+def _attention_backward(_fake_mode: Any, _op: Any, grad: torch.Tensor, *args: Any, **_: Any) -> Any:
     if grad.device.type != "tpu":
         return NotImplemented
-    bias, wanted = args[3], args[9]
+    bias, wanted = args[3:5]
     return *map(torch.empty_like, args[:3]), bias.new_empty(bias.shape) if bias is not None and wanted[3] else None

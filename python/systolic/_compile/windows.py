@@ -23,7 +23,8 @@ def _is_written(view: Node) -> bool:
         returns_nothing = user.op != "output" and user.meta.get("example_value") is None
         if has_changed and (returns_nothing or any(result is value for result in results)):
             return True
-        if any(torch._C._is_alias_of(x, result) for x in windows for result in results) and _is_written(user):
+        is_view = any(torch._C._is_alias_of(x, y) for x in windows for y in results)  # type: ignore[attr-defined]
+        if is_view and _is_written(user):
             return True
     return False
 
