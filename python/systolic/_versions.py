@@ -16,5 +16,5 @@ def register(device_module: ModuleType) -> None:
     if _IS_OLDER:
         for kinds in (torch.profiler.ProfilerActivity, torch._C._autograd.DeviceType):
             kinds.TPU = kinds.PrivateUse1  # type: ignore[union-attr]
-        # Until PyTorch has called this, it takes the device for unused, and torch.accelerator.synchronize() does nothing.
+        # Until PyTorch has called this, torch.accelerator.synchronize() takes the device for unused, and returns.
         device_module._lazy_init = lambda: None  # type: ignore[attr-defined]
