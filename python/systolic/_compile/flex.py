@@ -101,11 +101,12 @@ def differentiate(
     trained: list[int] = []
 
     def pull_back(*arguments: Tensor) -> tuple[Tensor, list[Tensor], list[Tensor]]:
-        """PyTorch sums the gradient of an indexed tensor across vmap, but not that of a scalar."""
+        """PyTorch sums the gradient of an indexed tensor across vmap. Only some versions sum that of a scalar."""
         grad_score, _, _, _, _, *others = control_flow.for_device(joint)(*arguments, *score_buffers)
-        trained[:] = sorted((i for i in floats if others[i] is not None), key=lambda i: score_buffers[i].dim() > 0)
-        count = sum(score_buffers[i].dim() == 0 for i in trained)
-        grads = [others[i] for i in trained]
+        found = {i: term for i in floats if (term := others[i]) is not None}
+        unsummed = [i for i, term in found.items() if term.dim() == 0 and torch._C._functorch.is_batchedtensor(term)]
+        trained[:] = sorted(found, key=lambda i: i not in unsummed)
+        grads, count = [found[i] for i in trained], len(unsummed)
         return torch.zeros_like(arguments[0]) if grad_score is None else grad_score, grads[:count], grads[count:]
 
     def differentiate_row(sums: Sequence[Tensor], row: _Row) -> list[Tensor]:
@@ -115,8 +116,8 @@ def differentiate(
             grad_query, grad_key, grad_value, *grad_buffers = state
             weights = _exp_below(tile.scores, own_logsumexp)
             grad_scores = weights * (_product(own_grad, tile.value.mT) - own_expected)
-            grad_products, scalars, indexed = tile.map(pull_back, [tile.products], [grad_scores], (0, 0, None))
-            for i, term in zip(trained, [*(each.sum() for each in scalars), *indexed], strict=True):
+            grad_products, by_score, summed = tile.map(pull_back, [tile.products], [grad_scores], (0, 0, None))
+            for i, term in zip(trained, [*(each.sum() for each in by_score), *summed], strict=True):
                 grad_buffers[floats.index(i)] = grad_buffers[floats.index(i)] + term
             grad_products = (grad_products.where(tile.is_visible, 0) * scale).to(query.dtype)
             return [
