@@ -1,6 +1,8 @@
 """What differs in Python between the versions of PyTorch. `src/shim/versions.h` has what differs in C++."""
 
+from collections.abc import Callable
 from types import ModuleType
+from typing import Any
 
 import torch
 
@@ -18,3 +20,13 @@ def register(device_module: ModuleType) -> None:
             kinds.TPU = kinds.PrivateUse1  # type: ignore[union-attr]
         # Until PyTorch has called this, torch.accelerator.synchronize() takes the device for unused, and returns.
         device_module._lazy_init = lambda: None  # type: ignore[attr-defined]
+
+
+def collective(module: ModuleType, name: str) -> Callable[..., Any]:
+    """By its present name. Newer ones warn of the former."""
+    former = {
+        "all_gather_single": "all_gather_into_tensor" if module is torch.distributed else "all_gather_tensor",
+        "reduce_scatter_single": "reduce_scatter_tensor",
+    }
+    function: Callable[..., Any] = getattr(module, name, None) or getattr(module, former[name])
+    return function

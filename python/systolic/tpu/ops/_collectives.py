@@ -7,12 +7,16 @@ import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 
+from systolic import _versions
+
+_all_gather = _versions.collective(functional, "all_gather_single")
+_reduce_scatter = _versions.collective(functional, "reduce_scatter_single")
 _REDUCTIONS = ("sum", "avg", "product", "min", "max", "band", "bor", "bxor")
 
 
 def all_gather_dim(input: torch.Tensor, dim: int, group: dist.ProcessGroup | None = None) -> torch.Tensor:  # noqa: A002
     """Every rank's tensor, joined along `dim`. It has no gradient."""
-    gathered = functional.all_gather_single(input.detach().movedim(dim, 0), 0, _or_world(group))
+    gathered = _all_gather(input.detach().movedim(dim, 0).contiguous(), 0, _or_world(group))
     return _waited(gathered).movedim(0, dim).contiguous()
 
 
@@ -28,7 +32,7 @@ def reduce_scatter_dim(
         raise ValueError(f"reduce_op must be one of {', '.join(_REDUCTIONS)}, but got {reduce_op!r}")
     if input.size(dim) % group.size():
         raise ValueError(f"dimension {dim} of {list(input.shape)} cannot be split among {group.size()} ranks")
-    part = functional.reduce_scatter_single(input.detach().movedim(dim, 0), reduce_op, 0, group)
+    part = _reduce_scatter(input.detach().movedim(dim, 0), reduce_op, 0, group)
     return _waited(part).movedim(0, dim).contiguous()
 
 

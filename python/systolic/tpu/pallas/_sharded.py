@@ -14,7 +14,7 @@ import torch.distributed as dist
 from jax.experimental.pallas import tpu as pallas_tpu
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from systolic import _C, _runtime
+from systolic import _C, _runtime, _versions
 from systolic.tpu._modes import overridden
 from systolic.tpu.pallas import _chip, _mesh
 from systolic.tpu.pallas._lowering import ArrayType, Traced
@@ -146,7 +146,7 @@ class Sharded(Traced):
     def _gather(self, tensor: torch.Tensor, kind: jax.ShapeDtypeStruct) -> jax.Array:
         count = self._mesh.size
         gathered = tensor.new_empty(count * tensor.numel())
-        dist.all_gather_single(gathered, tensor.detach().flatten())
+        _versions.collective(dist, "all_gather_single")(gathered, tensor.detach().flatten())
         rows = gathered.cpu().view(torch.uint8).numpy().view(kind.dtype).reshape(count, *kind.shape)
         shards = [jax.device_put(row, device) for row, device in zip(rows, _mesh.stand_ins(count), strict=True)]
         return jax.make_array_from_single_device_arrays(kind.shape, NamedSharding(self._mesh, _WHOLE), shards)
