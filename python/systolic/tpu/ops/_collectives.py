@@ -32,7 +32,7 @@ def reduce_scatter_dim(
         raise ValueError(f"reduce_op must be one of {', '.join(_REDUCTIONS)}, but got {reduce_op!r}")
     if input.size(dim) % group.size():
         raise ValueError(f"dimension {dim} of {list(input.shape)} cannot be split among {group.size()} ranks")
-    part = _reduce_scatter(input.detach().movedim(dim, 0), reduce_op, 0, group)
+    part = _reduce_scatter(input.detach().movedim(dim, 0).contiguous(), reduce_op, 0, group)
     return _waited(part).movedim(0, dim).contiguous()
 
 
