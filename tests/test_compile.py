@@ -340,6 +340,17 @@ def test_windows_that_are_only_read_are_compiled():
     assert_same(compiled(function)(x.to("tpu")), function(x))
 
 
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_assigned_data_outlives_the_graph(requires_grad):
+    def function(x, y):
+        x.data = y + 1
+        return x * 2
+
+    x, y = torch.zeros(3, device="tpu", requires_grad=requires_grad), torch.arange(3.0, device="tpu")
+    assert torch.compile(function)(x, y).tolist() == [2, 4, 6]
+    assert x.tolist() == [1, 2, 3]
+
+
 def test_recurrent_layers_compile_whole():
     lstm, x = nn.LSTM(4, 5), torch.randn(3, 2, 4)
     on_device = torch.compile(copy.deepcopy(lstm).to("tpu"), fullgraph=True)

@@ -22,6 +22,11 @@ def register(device_module: ModuleType) -> None:
         device_module._lazy_init = lambda: None  # type: ignore[attr-defined]
 
 
+def is_inplace_view(op: "torch._ops.OpOverload[Any, Any]") -> bool:
+    """Newer ones trace `x.data = y` as an op that lacks the tag."""
+    return torch.Tag.inplace_view in op.tags or op.name() == "aten::shallow_copy_data_"
+
+
 def collective(module: ModuleType, name: str) -> Callable[..., Any]:
     """By its present name. Newer ones warn of the former."""
     former = {

@@ -9,7 +9,7 @@ from torch._higher_order_ops.flex_attention import flex_attention, flex_attentio
 from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
-from systolic import _labels
+from systolic import _labels, _versions
 from systolic._compile import collectives, control_flow, placement
 from systolic._compile.script import Ref, Script, Step, as_when_loaded
 
@@ -76,7 +76,7 @@ def to_cpu(tensor: torch.Tensor) -> torch.Tensor:
 def _is_opaque(target: Callable[..., Any]) -> bool:
     if not isinstance(target, torch._ops.OpOverload):
         return isinstance(target, torch._ops.HigherOrderOperator)
-    if target.namespace not in ("aten", "prims", "tpu", "flex_lib") or torch.Tag.inplace_view in target.tags:
+    if target.namespace not in ("aten", "prims", "tpu", "flex_lib") or _versions.is_inplace_view(target):
         return True
     schema = target._schema
     return not schema.returns and not schema.is_mutable and target.overloadpacket not in _RECORDED_CHECKS
