@@ -129,10 +129,10 @@ def _cache_tag() -> str:
 @functools.cache
 def _identity() -> str:
     """Changes with the code that writes and reads scripts, or that steers the tracer."""
-    from systolic import _C
+    from systolic import _C, _versions
 
     digest = hashlib.sha256(str(Path(_C.__file__).stat().st_size).encode())
-    for path in sorted(Path(__file__).parent.glob("*.py")):
+    for path in (*sorted(Path(__file__).parent.glob("*.py")), Path(_versions.__file__)):
         digest.update(path.read_bytes())
     return f"systolic-{digest.hexdigest()}"
 
