@@ -5,6 +5,7 @@
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
 #include "shim/shim.h"
+#include "shim/versions.h"
 
 namespace systolic {
 
@@ -63,6 +64,9 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     check(graph_query(&scope, &is_idle));
     return is_idle;
   }
+#ifdef TORCH_HAS_GRAPH_REGISTRY
+  bool isStreamCapturing(const c10::Stream &) const override { return current_overrides().capture; }
+#endif
   void synchronizeStream(const c10::Stream &) const override { synchronizeDevice(0); }
   void synchronizeDevice(c10::DeviceIndex index) const override {
     check_index(index);
@@ -177,14 +181,14 @@ const at::Generator &default_generator() {
   return *generator;
 }
 
-uint64_t next_random_key(const at::Generator &generator) {
+RandomState advance(const at::Generator &generator, uint64_t offset) {
   auto *source = dynamic_cast<Generator *>(generator.unsafeGetGeneratorImpl());
   TORCH_CHECK(source, "Expected a 'tpu' device type for generator but found '", generator.device().type(),
               "'; use torch.Generator(\"tpu\")");
   std::lock_guard lock(source->mutex_);
-  // Steps of 4 keep to the rule of CUDA's offsets, on which callers of set_offset rely.
-  source->state.offset += 4;
-  return split_mix(split_mix(source->state.seed) + source->state.offset);
+  return {source->state.seed, std::exchange(source->state.offset, source->state.offset + offset)};
 }
+
+uint64_t random_key(RandomState state) { return split_mix(split_mix(state.seed) + state.offset + kOffsetOfOneKey); }
 
 }  // namespace systolic

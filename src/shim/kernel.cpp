@@ -134,7 +134,7 @@ class CallBuilder {
 // A recording draws its keys when it is called, and from the default generator.
 uint64_t key_for(const Scope &scope, const std::optional<at::Generator> &given) {
   bool has_own = given && given->defined() && *given != default_generator();
-  if (!scope.recorder) return next_random_key(has_own ? *given : default_generator());
+  if (!scope.recorder || current_overrides().capture) return next_random_key(has_own ? *given : default_generator());
   if (has_own) throw_needs_data("a function that is being recorded can draw only from the default generator");
   return 0;
 }

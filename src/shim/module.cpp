@@ -174,6 +174,7 @@ void deliver_events(Event *first) {
 }
 
 void throw_needs_data(const char *message) {
+  if (Capture *capture = current_overrides().capture) fail_capture(*capture, message);
   py::gil_scoped_acquire gil;
   py::set_error(needs_data_type, message);
   throw py::error_already_set();
@@ -259,6 +260,7 @@ PYBIND11_MODULE(_C, m) {
   bind_platforms(m, on_wait);
   bind_recordings(m);
   bind_compiled_graph(m);
+  bind_graphs(m);
   bind_functionalization(m);
   bind_offline(m);
   bind_profiler(m);

@@ -130,10 +130,11 @@ Recorded::Recorded(const py::function &function, const Tensors &examples, bool m
                    const std::optional<std::string> &name, int64_t bucket_size)
     : mirrors_(mirrors), argument_count_(examples.size()) {
   Scope outer = current_scope();
-  std::unique_ptr<Recorder, void (*)(Recorder *)> recorder(recorder_create(outer.device, outer.recorder),
+  std::unique_ptr<Recorder, void (*)(Recorder *)> recorder(recorder_create(outer.device, outer.recorder, mirrors),
                                                            recorder_destroy);
   Overrides overrides = current_overrides();
   overrides.recorder = recorder.get();
+  if (mirrors) overrides.capture = nullptr;
   overrides.label = nullptr;  // each call brings its own
   enter_overrides(overrides);
   auto leave = c10::make_scope_exit(leave_overrides);
@@ -199,9 +200,8 @@ py::list Recorded::call(const Tensors &arguments) const {
     Scope scope = current_scope();
     if (scope.site && mirrors_) report_compiled_graph(*this);
     c10::SmallVector<Storage *, 8> storages(result_count_, nullptr);
-    Error *error = recording_call(
-        &scope, recording(), parameters_for(arguments).data(), [] { return next_random_key(default_generator()); },
-        storages.data());
+    KeySource keys = {[](void *, uint64_t) { return next_random_key(default_generator()); }};
+    Error *error = recording_call(&scope, recording(), parameters_for(arguments).data(), keys, storages.data());
     results.reserve(result_count_);
     for (size_t i = 0; i < result_count_ && storages[i]; i++)
       results.push_back(wrap(storages[i], *recording_result(recording(), static_cast<int>(i))));

@@ -52,6 +52,7 @@ void bind_events(pybind11::module_ &m);
 pybind11::object event_for_python(const Event &event);
 void bind_recordings(pybind11::module_ &m);
 void bind_compiled_graph(pybind11::module_ &m);
+void bind_graphs(pybind11::module_ &m);
 void bind_functionalization(pybind11::module_ &m);
 void bind_platforms(pybind11::module_ &m, WaitHook on_wait);
 void bind_offline(pybind11::module_ &m);

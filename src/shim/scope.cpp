@@ -18,7 +18,7 @@ namespace {
 const c10::DebugInfoKind kKind = debug_info_kind();
 
 // PyTorch hands its debug info, unlike a plain thread-local, to the threads that work for this one.
-struct OverrideStack : c10::DebugInfoBase {
+struct OverrideStack : c10::DebugInfoBase, std::enable_shared_from_this<OverrideStack> {
   std::thread::id owner = std::this_thread::get_id();
   int64_t works_for = user_thread();
   std::vector<Overrides> outer;
@@ -76,6 +76,21 @@ void leave_overrides() {
   } catch (const c10::Error &) {
     stack->is_permanent = true;  // a profile that began inside the block lies on top of it
   }
+}
+
+std::function<void()> enter_capture(Capture *capture, Recorder *recorder) {
+  OverrideStack *stack = find_stack();
+  if (!stack || stack->owner != std::this_thread::get_id()) stack = push_stack(current_overrides());
+  stack->is_permanent = true;
+  auto set = [kept = stack->shared_from_this()](Capture *each_capture, Recorder *each_recorder) {
+    auto fill = [&](Overrides &each) {
+      std::tie(each.capture, each.recorder) = std::pair(each_capture, each_recorder);
+    };
+    fill(kept->current);
+    std::ranges::for_each(kept->outer, fill);
+  };
+  set(capture, recorder);
+  return [set] { set(nullptr, nullptr); };
 }
 
 static Scope scope_for(const Overrides &overrides) {

@@ -47,6 +47,7 @@ struct Overrides {
   std::optional<bool> allows_fallback;
   std::optional<const CompileOptions *> options;
   Recorder *recorder = nullptr;
+  class Capture *capture = nullptr;  // of a graph, if the recorder is that one's or takes part in it
   const char *label = nullptr;
   bool gathers = false, is_spmd = false;
   bool is_offline = false;                             // ops are told their sites, and compiled graphs are reported
@@ -61,6 +62,8 @@ extern Defaults defaults;
 Overrides current_overrides();
 void enter_overrides(const Overrides &overrides);
 void leave_overrides();
+// A capture need not begin and end within the same `with` blocks. Calling the result ends it, on any thread.
+std::function<void()> enter_capture(Capture *capture, Recorder *recorder);
 // See DeviceSettings::current_thread.
 int64_t user_thread();
 // Its device is null if the runtime has not started.
@@ -101,7 +104,23 @@ inline thread_local c10::StreamId current_stream = 0;
 // The bit of its id that pins a stream to the SparseCores.
 constexpr c10::StreamId kSparseStream = 1LL << 48;
 const at::Generator &default_generator();
+// Steps of 4 keep to the rule of CUDA's offsets, on which callers of set_offset rely.
+constexpr uint64_t kOffsetOfOneKey = 4;
+struct RandomState {
+  uint64_t seed, offset;
+};
+// Returns the state from before.
+RandomState advance(const at::Generator &generator, uint64_t offset);
+uint64_t random_key(RandomState state);
+
+// graphs.cpp
+
+// During a capture this is a number from which each replay makes a key.
 uint64_t next_random_key(const at::Generator &generator);
+// The graph cannot be replayed afterwards.
+[[noreturn]] void fail_capture(Capture &capture, const char *message);
+// A tensor on the device that each replay fills from the pinned one.
+at::Tensor upload_at_each_replay(Capture &capture, const at::Tensor &pinned);
 
 // tensors.cpp
 

@@ -137,7 +137,10 @@ at::Tensor &copy_(at::Tensor &self, const at::Tensor &source, bool non_blocking)
   if (source.requires_grad() && !at::GradMode::is_enabled()) marks.fixed = ~marks.varying;
   if (non_blocking && self.is_privateuseone() != source.is_privateuseone() && start_copy(self, source, marks))
     return self;
-  if (!source.is_privateuseone()) {
+  if (Capture *capture = source.is_cpu() ? current_overrides().capture : nullptr;
+      capture && is_pinned(source.storage().data())) {
+    copy_(self, upload_at_each_replay(*capture, source), false);
+  } else if (!source.is_privateuseone()) {
     upload(self, source, marks);
   } else if (self.is_privateuseone()) {
     at::assert_no_partial_overlap(self, source);

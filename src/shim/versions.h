@@ -12,6 +12,11 @@
 #define TORCH_HAS_PROFILER_REGISTRY
 #endif
 
+#if __has_include(<ATen/core/GraphImplInterface.h>)
+#include <ATen/core/GraphImplInterface.h>
+#define TORCH_HAS_GRAPH_REGISTRY
+#endif
+
 namespace systolic {
 
 // Rows of the op table whose op came after 2.11, or went after 2.13. Any other that PyTorch lacks is a misspelling.

@@ -83,10 +83,8 @@ static void a_failed_compile_fails_its_dependents_alone(const Scope *scope) {
   storage_destroy(z.storage);
 }
 
-static uint64_t no_key(void) { return 0; }
-
 static Recording *record_additions(Device *device, int count) {
-  Scope scope = {device, .recorder = recorder_create(device, NULL)};
+  Scope scope = {device, .recorder = recorder_create(device, NULL, false)};
   Vector x = {NULL, DTYPE_F32, 1, 1};
   Tensor tensor = tensor_of(&x);
   CHECK_OK(recorder_add_placeholder(scope.recorder, &tensor.view, &x.storage));
@@ -105,7 +103,7 @@ static void recordings_run_and_deep_ones_need_no_stack(const Scope *scope) {
   Tensor tensor = tensor_of(&x);
   CHECK_OK(recording_prepare(scope, recording, &tensor, true));
   CHECK(element(device, &x, 0) == 1);
-  for (int i = 0; i < 2; i++) CHECK_OK(recording_call(scope, recording, &tensor, no_key, NULL));
+  for (int i = 0; i < 2; i++) CHECK_OK(recording_call(scope, recording, &tensor, (KeySource){0}, NULL));
   CHECK(element(device, &x, 0) == 7);
   storage_destroy(x.storage);
   recording_destroy(recording);

@@ -28,6 +28,8 @@ def add_hooks(_module: Any) -> None:
 def _before_step(optimizer: Optimizer, *_: object) -> None:
     if torch.compiler.is_compiling():
         return
+    if _C.is_capturing():
+        _check_capturable(optimizer)
     _discard_failed_state(optimizer)
     # A wrapper of another optimizer may not have initialized its own base.
     if not hasattr(optimizer, "_optimizer_state_dict_pre_hooks"):
@@ -41,6 +43,15 @@ def _before_step(optimizer: Optimizer, *_: object) -> None:
         # No hook runs when a step raises, so the state is also looked at before it is saved.
         if _discard_failed_state not in optimizer._optimizer_state_dict_pre_hooks.values():
             optimizer.register_state_dict_pre_hook(_discard_failed_state)
+
+
+def _check_capturable(optimizer: Optimizer) -> None:
+    """PyTorch makes this check for CUDA alone. Without it, every replay would take itself for the same step."""
+    if any(not group.get("capturable", True) and not group.get("fused") for group in optimizer.param_groups):
+        raise RuntimeError(
+            f"{type(optimizer).__name__} counts its steps on the host, which a replay would not do; "
+            "make it with capturable=True to capture its step"
+        )
 
 
 def _after_step(optimizer: Optimizer, *_: object) -> None:

@@ -29,6 +29,8 @@ from systolic.tpu._device import (
     stats,
     synchronize,
 )
+from systolic.tpu._graphed_callables import make_graphed_callables
+from systolic.tpu._graphs import TPUGraph, graph, graph_pool_handle, is_current_stream_capturing
 from systolic.tpu._layouts import LayoutContext, TpuLayout, get_device_layout_if_materialized
 from systolic.tpu._memory import (
     empty_cache,
@@ -60,12 +62,14 @@ if TYPE_CHECKING:
     from systolic.tpu import compiler, export, offline, optimizers
 
 __all__ = [
+    "CUDAGraph",
     "EagerMode",
     "Event",
     "FallbackMode",
     "LayoutContext",
     "Precision",
     "Stream",
+    "TPUGraph",
     "TpuLayout",
     "compiler",
     "current_device",
@@ -87,11 +91,15 @@ __all__ = [
     "get_device_properties",
     "get_rng_state",
     "get_rng_state_all",
+    "graph",
+    "graph_pool_handle",
     "init",
     "initial_seed",
     "is_available",
     "is_bf16_supported",
+    "is_current_stream_capturing",
     "is_initialized",
+    "make_graphed_callables",
     "manual_seed",
     "manual_seed_all",
     "max_memory_allocated",
@@ -118,6 +126,9 @@ __all__ = [
     "stream",
     "synchronize",
 ]
+
+# A program in which "cuda" has become "tpu" still says this.
+CUDAGraph = TPUGraph
 
 # They would slow `import torch`.
 _LAZY_MODULES = ("compiler", "export", "offline", "ops", "optimizers", "pallas", "profiler")

@@ -29,6 +29,8 @@ Error *graph_await_launches(Device *device) {
 }
 
 Error *graph_synchronize(const Scope *scope) {
+  if (scope->recorder && scope->recorder->borrower)
+    return error_create(ERR_NEEDS_DATA, "there is nothing to wait for, since nothing runs; synchronize after a replay");
   Device *device = scope->device;
   TRY(device_enter(device));
   size_policy_note_step(device->size_policy);

@@ -97,8 +97,13 @@ static bool is_sliced_on_host(const Tensor *tensor, int64_t bytes) {
   return view_is_dense_in_order(&storage->geometry->view, NULL) && storage->bytes <= MAX(4 * bytes, CHEAP_COPY_BYTES);
 }
 
-static Error *begin_read(Device *device, const Tensor *from) {
+static Error *begin_read(const Scope *scope, const Tensor *from) {
+  Device *device = scope->device;
   const Value *value = from->storage->value;
+  if (scope->recorder && scope->recorder->borrower)
+    return error_create(ERR_NEEDS_DATA,
+                        "the host cannot read a tensor, since a replay runs no Python; move .item(), .cpu(), printing "
+                        "and ops whose shapes depend on data out of the capture");
   if (value ? value->recorder : from->storage->recorder)
     return error_create(ERR_NEEDS_DATA,
                         "this tensor belongs to a function that is or was being recorded, so it has no data to read; "
@@ -127,7 +132,7 @@ static Error *cut_for_read(const Scope *scope, const Tensor *from, CutReason rea
 
 static Error *download(const Scope *scope, const Tensor *from, void *data, CutReason reason) {
   TRY(tensor_check_bounds(from));
-  TRY(begin_read(scope->device, from));
+  TRY(begin_read(scope, from));
   int64_t bytes = view_numel(&from->view) * dtype_size(from->view.dtype);
   if (!bytes || !from->storage->value) {
     TRY(async_finish(scope->device));
@@ -157,7 +162,7 @@ Error *graph_start_download(const Scope *scope, const Tensor *from, PinnedMemory
   int64_t queued_before = queue_count(scope->device);
   Value *value = NULL;
   const View *view = NULL;
-  Error *error = begin_read(scope->device, from);
+  Error *error = begin_read(scope, from);
   if (!error) error = cut_for_read(scope, from, CUT_TRANSFER, &value, &view);
   if (!error) error = launch_cuts(scope, queued_before);
   if (!error && value->failure) error = queue_report(scope->device, value->failure);

@@ -7,8 +7,10 @@
 
 void recorder_set_literal(Recorder *recorder, bool is_literal) { recorder->takes_literals = is_literal; }
 
-Recorder *recorder_create(Device *device, Recorder *parent) {
-  return mem_copy(&(Recorder){device, atomic_fetch_add(&device->last_recorder, 1) + 1, parent, true}, sizeof(Recorder));
+Recorder *recorder_create(Device *device, Recorder *parent, bool outlives_parent) {
+  Recorder recorder = {device, atomic_fetch_add(&device->last_recorder, 1) + 1, parent, .takes_literals = true};
+  if (parent && !outlives_parent) recorder.borrower = parent->borrower;
+  return mem_copy(&recorder, sizeof recorder);
 }
 
 void recorder_destroy(Recorder *recorder) {
@@ -20,15 +22,13 @@ void recorder_destroy(Recorder *recorder) {
   for (int i = 0; i < recorder->geometries.count; i++) geometry_release(recorder->geometries.items[i]);
   device_unlock(device);
   VECTOR_FREE(recorder->geometries);
+  VECTOR_FREE(recorder->borrowed);
   free(recorder);
 }
 
 // Takes the geometry.
 static Storage *add_placeholder(Recorder *recorder, Geometry *geometry) {
-  Value *value = value_create(recorder->device, padded_shape_of_view(&geometry->view, NULL, NULL), NULL);
-  value->recorder = recorder->id;
-  VECTOR_PUSH(recorder->placeholders, value);
-  VECTOR_PUSH(recorder->geometries, geometry);
+  Value *value = recorder_new_placeholder(recorder, geometry);
   return storage_create_holding(value_retain(value), geometry_retain(geometry), recorder->id);
 }
 
@@ -68,8 +68,8 @@ static Error *read_outputs(const Scope *scope, Storage *const *placeholders, int
                            Recording *recording, ValueVector *outputs) {
   const Recorder *recorder = scope->recorder;
   for (int i = 0; i < result_count; i++) {
-    VECTOR_PUSH(recording->results, geometry_of(results[i]));
-    TRY(read_whole(scope, (Tensor){results[i], recording->results.items[i]->view}, outputs));
+    VECTOR_PUSH(recording->results, (RecordedResult){geometry_of(results[i])});
+    TRY(read_whole(scope, (Tensor){results[i], recording->results.items[i].geometry->view}, outputs));
   }
   for (int i = 0; i < recorder->placeholders.count; i++) {
     Geometry *geometry = geometry_retain(recorder->geometries.items[i]);
@@ -141,11 +141,9 @@ static void mark_used(Recording *recording, int count, const int *operands) {
   }
 }
 
-Error *recorder_finish(const Scope *scope, Storage *const *placeholders, int result_count, Storage *const *results,
-                       CallOptions options, Recording **out) {
-  Device *device = scope->device;
-  TRY(device_enter(device));
-  Recording *recording = mem_copy(&(Recording){device}, sizeof *recording);
+Error *recorder_make_recording(const Scope *scope, Storage *const *placeholders, int result_count,
+                               Storage *const *results, CallOptions options, Recording **out) {
+  Recording *recording = *out = mem_copy(&(Recording){scope->device}, sizeof *recording);
   ValueVector outputs = {0};
   Error *error = read_outputs(scope, placeholders, result_count, results, recording, &outputs);
   if (!error) {
@@ -157,8 +155,16 @@ Error *recorder_finish(const Scope *scope, Storage *const *placeholders, int res
     mark_used(recording, recording->block.outputs.count, recording->block.outputs.items);
   }
   values_release(&outputs);
-  device_unlock(device);
-  if (error) recording_destroy(recording);
-  *out = error ? NULL : recording;
+  if (!error) return NULL;
+  recording_free(recording);
+  *out = NULL;
+  return error;
+}
+
+Error *recorder_finish(const Scope *scope, Storage *const *placeholders, int result_count, Storage *const *results,
+                       CallOptions options, Recording **out) {
+  TRY(device_enter(scope->device));
+  Error *error = recorder_make_recording(scope, placeholders, result_count, results, options, out);
+  device_unlock(scope->device);
   return error;
 }

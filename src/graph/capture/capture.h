@@ -8,8 +8,9 @@
 #include "graph/capture/recording.h"
 #include "lowering/composite.h"
 
-// parent is the recorder in force, or NULL. It outlives the new one.
-Recorder *recorder_create(Device *device, Recorder *parent);
+// parent is the recorder in force, or NULL, and is destroyed later than the new one. A recording that will be called
+// after that, as a compiled graph's is, takes no part in a graph's capture.
+Recorder *recorder_create(Device *device, Recorder *parent, bool outlives_parent);
 void recorder_destroy(Recorder *recorder);
 
 // Whether the numbers of the ops that follow are constants of the program. At first they are.

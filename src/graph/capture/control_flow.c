@@ -33,7 +33,7 @@ static Error *add_result_geometries(const Composite *composite, const Recording 
   for (int i = 0; i < last->results.count; i++) {
     const View *row = recording_result(last, i);
     if (composite->kind != COMPOSITE_SCAN || i < composite->carry_count) {
-      VECTOR_PUSH(*geometries, geometry_retain(last->results.items[i]));
+      VECTOR_PUSH(*geometries, geometry_retain(last->results.items[i].geometry));
       continue;
     }
     if (row->rank == MAX_RANK)

@@ -12,25 +12,31 @@
 #include "graph/exec/wait.h"
 #include "lowering/composite.h"
 
+void recording_free(Recording *recording) {
+  block_release(&recording->block);
+  values_release(&recording->captures);
+  for (int i = 0; i < recording->parameters.count; i++) geometry_release(recording->parameters.items[i].geometry);
+  for (int i = 0; i < recording->results.count; i++) geometry_release(recording->results.items[i].geometry);
+  VECTOR_FREE(recording->parameters);
+  VECTOR_FREE(recording->results);
+  free(recording);
+}
+
 void recording_destroy(Recording *recording) {
   Device *device = recording->device;
   if (device_is_forked(device)) return;
   device_lock(device);
-  block_release(&recording->block);
-  values_release(&recording->captures);
-  for (int i = 0; i < recording->parameters.count; i++) geometry_release(recording->parameters.items[i].geometry);
-  for (int i = 0; i < recording->results.count; i++) geometry_release(recording->results.items[i]);
+  recording_free(recording);
   device_unlock(device);
-  VECTOR_FREE(recording->parameters);
-  VECTOR_FREE(recording->results);
-  free(recording);
 }
 
 const View *recording_parameter(const Recording *recording, int index) {
   return &recording->parameters.items[index].geometry->view;
 }
 
-const View *recording_result(const Recording *recording, int index) { return &recording->results.items[index]->view; }
+const View *recording_result(const Recording *recording, int index) {
+  return &recording->results.items[index].geometry->view;
+}
 
 Error *recording_key(const Scope *scope, int count, const Tensor *tensors, Hasher *key) {
   Device *device = scope->device;
@@ -138,10 +144,12 @@ static Error *apply(const Scope *scope, const Recording *recording, const Tensor
   ValueVector values = {0};
   Error *error = add_node(scope, recording, arguments, numbers, &values);
   int output = 0;
-  for (; !error && output < recording->results.count; output++)
-    results[output] =
-        storage_create_holding(value_retain(output_value(&recording->block, &values, output)),
-                               geometry_retain(recording->results.items[output]), recorder_id(scope->recorder));
+  for (; !error && output < recording->results.count; output++) {
+    const RecordedResult *result = &recording->results.items[output];
+    if (result->is_dropped) continue;
+    results[output] = storage_create_holding(value_retain(output_value(&recording->block, &values, output)),
+                                             geometry_retain(result->geometry), recorder_id(scope->recorder));
+  }
   for (int i = 0; !error && i < recording->parameters.count; i++) {
     const Parameter *parameter = &recording->parameters.items[i];
     if (!parameter->is_changed) continue;
@@ -152,18 +160,20 @@ static Error *apply(const Scope *scope, const Recording *recording, const Tensor
   return error;
 }
 
-static Number *numbers_with_new_keys(const Block *block, uint64_t (*next_key)(void)) {
+Number *recording_numbers(const Recording *recording, KeySource keys) {
+  const Block *block = &recording->block;
   if (!block->numbers.count) return NULL;
   Number *numbers = mem_copy(block->numbers.items, (size_t)block->numbers.count * sizeof(Number));
   for (int i = 0; i < block->numbers.count; i++)
-    if (numbers[i].role == NUMBER_KEY) numbers[i].integer = (int64_t)next_key();
+    if (numbers[i].role == NUMBER_KEY)
+      numbers[i].integer = (int64_t)keys.next(keys.context, (uint64_t)numbers[i].integer);
   return numbers;
 }
 
 static bool launches_calls(const Scope *scope) { return !scope->recorder && !scope->gathers; }
 
-static Error *call(const Scope *scope, Recording *recording, const Tensor *arguments, const Number *numbers,
-                   Storage **results) {
+Error *recording_call_with(const Scope *scope, Recording *recording, const Tensor *arguments, const Number *numbers,
+                           Storage **results) {
   int64_t queued_before = queue_count(scope->device);
   if (launches_calls(scope)) cut_everything(scope, CUT_RECORDING);
   TRY(pad_arguments(scope, recording, arguments));
@@ -173,13 +183,13 @@ static Error *call(const Scope *scope, Recording *recording, const Tensor *argum
   return launch_cuts(scope, queued_before);
 }
 
-Error *recording_call(const Scope *scope, Recording *recording, const Tensor *arguments, uint64_t (*next_key)(void),
+Error *recording_call(const Scope *scope, Recording *recording, const Tensor *arguments, KeySource keys,
                       Storage **results) {
   TRY(check_arguments(recording, arguments));
-  Number *numbers = numbers_with_new_keys(&recording->block, next_key);
+  Number *numbers = recording_numbers(recording, keys);
   Error *error = device_enter(scope->device);
   if (!error) {
-    error = call(scope, recording, arguments, numbers, results);
+    error = recording_call_with(scope, recording, arguments, numbers, results);
     device_unlock(scope->device);
   }
   free(numbers);
@@ -205,13 +215,14 @@ static Error *find_program(const Scope *scope, const Recording *recording, const
     storage_set(arguments[i].storage, saved[i].value ? value_retain(saved[i].value) : NULL, saved[i].geometry);
     if (saved[i].value) value_unhold(saved[i].value);
   }
-  for (int i = 0; i < recording->results.count && results[i]; i++) storage_free(results[i]);
+  for (int i = 0; i < recording->results.count; i++)
+    if (results[i]) storage_free(results[i]);
   free(results);
   free(saved);
   return error;
 }
 
-static Error *prepare(const Scope *scope, Recording *recording, const Tensor *arguments, bool waits) {
+Error *recording_compile(const Scope *scope, Recording *recording, const Tensor *arguments, bool waits) {
   cut_everything(scope, CUT_RECORDING);
   TRY(pad_arguments(scope, recording, arguments));
   // Padding releases the lock, and other threads' nodes must not become part of that program.
@@ -229,7 +240,7 @@ Error *recording_prepare(const Scope *scope, Recording *recording, const Tensor 
   TRY(check_arguments(recording, arguments));
   if (!launches_calls(scope)) return NULL;
   TRY(device_enter(scope->device));
-  Error *error = prepare(scope, recording, arguments, waits);
+  Error *error = recording_compile(scope, recording, arguments, waits);
   device_unlock(scope->device);
   return error;
 }

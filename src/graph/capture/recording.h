@@ -25,11 +25,17 @@ MUST_USE Error *recording_key(const Scope *scope, int count, const Tensor *tenso
 // Says that these dimensions of an argument are dynamic, so that the size policy may have each call pad them.
 void recording_expect_varying(Recording *recording, int parameter, DimSet dims);
 
-// Takes an argument of each placeholder's sizes and dtype. Each random op takes a new key from next_key. Unless the
+// Gives each random op of a call its key, in turn. `recorded` is the number that the op was given when it was recorded.
+typedef struct {
+  uint64_t (*next)(void *context, uint64_t recorded);
+  void *context;
+} KeySource;
+
+// Takes an argument of each placeholder's sizes and dtype. Unless the
 // scope records or gathers, the call is launched as a program of its own. The caller destroys each result that is set,
 // even after an error.
-MUST_USE Error *recording_call(const Scope *scope, Recording *recording, const Tensor *arguments,
-                               uint64_t (*next_key)(void), Storage **results);
+MUST_USE Error *recording_call(const Scope *scope, Recording *recording, const Tensor *arguments, KeySource keys,
+                               Storage **results);
 // Starts to compile the program that such a call would launch, and changes no tensor's value. If it waits, it also
 // raises the compile's error.
 MUST_USE Error *recording_prepare(const Scope *scope, Recording *recording, const Tensor *arguments, bool waits);

@@ -1,6 +1,7 @@
 // recording_data.h: what a recording holds. Only the files of this folder use it.
 #pragma once
 
+#include "graph/capture/recording.h"
 #include "graph/core/subgraph.h"
 
 typedef struct {
@@ -10,6 +11,11 @@ typedef struct {
   bool changes_to_bytes;  // it holds bools, but its new value is uint8; see tensor_has_any_bytes
 } Parameter;
 
+typedef struct {
+  Geometry *geometry;
+  bool is_dropped;  // calls leave it out, so no program computes it
+} RecordedResult;
+
 // It owns a reference to all that it points to.
 typedef struct Recording {
   Device *device;
@@ -18,9 +24,20 @@ typedef struct Recording {
   Block block;
   VECTOR(Parameter) parameters;
   ValueVector captures;
-  VECTOR(Geometry *) results;
+  VECTOR(RecordedResult) results;
   bool pads;  // some dimension is expected to vary
 } Recording;
 
+// The functions below need the lock. The first four are otherwise those of capture.h and recording.h.
+
+MUST_USE Error *recorder_make_recording(const Scope *scope, Storage *const *placeholders, int result_count,
+                                        Storage *const *results, CallOptions options, Recording **out);
+void recording_free(Recording *recording);
+MUST_USE Error *recording_call_with(const Scope *scope, Recording *recording, const Tensor *arguments,
+                                    const Number *numbers, Storage **results);
+MUST_USE Error *recording_compile(const Scope *scope, Recording *recording, const Tensor *arguments, bool waits);
+
+// The numbers for one call, which the caller frees. This must be called without the lock.
+Number *recording_numbers(const Recording *recording, KeySource keys);
 // Appends the recording's captures, retained.
 MUST_USE Error *recording_add_captures(const Scope *scope, const Recording *recording, ValueVector *values);

@@ -10,6 +10,14 @@
 
 typedef VECTOR(struct Value *) ValueVector;
 
+// A storage from outside, which holds a placeholder for the length of a capture, and what it held before.
+typedef struct {
+  struct Storage *storage;
+  struct Value *value;
+  Geometry *geometry;
+  bool is_counted;
+} Borrowed;
+
 struct Recorder {
   Device *device;
   int64_t id;
@@ -18,7 +26,17 @@ struct Recorder {
   ValueVector placeholders;       // which stand for the function's arguments
   VECTOR(Geometry *) geometries;  // one for each placeholder
   ValueVector kept;               // what the recording must compute, though nothing uses it
+  // A graph's capture takes each storage from outside that an op touches as an argument; see capture/replay.h.
+  Recorder *borrower;         // the recorder of that capture, which may be this one, or NULL
+  VECTOR(Borrowed) borrowed;  // of that recorder: one for each placeholder
 };
+
+// Takes the geometry. The recorder owns the reference to the value.
+struct Value *recorder_new_placeholder(Recorder *recorder, Geometry *geometry);
+// The storage must have a geometry, and belong to no recorder.
+void recorder_borrow(Recorder *recorder, struct Storage *storage);
+// Gives each borrowed storage what it held before. The recorder is still one of its owners.
+void recorder_give_back(Recorder *recorder);
 
 // The nodes, values and storages that belong to no recorder have the id 0.
 static inline int64_t recorder_id(const Recorder *recorder) { return recorder ? recorder->id : 0; }

@@ -67,6 +67,7 @@ void storage_set(Storage *storage, Value *value, Geometry *geometry) {
 }
 
 void storage_free(Storage *storage) {
+  if (storage->other_owners--) return;
   Device *device = storage->device;
   storage_set(storage, NULL, NULL);
   if (device->storage_cursor == storage) device->storage_cursor = storage->lower;

@@ -13,7 +13,8 @@ struct Storage {
   Geometry *geometry;  // of the value; while there is none, a guess or NULL
   int64_t recorder;    // see recorder_id
   Device *device;
-  bool is_counted;  // against the device's memory, as an unwritten storage is
+  int other_owners;  // all but one, among its c10::Storage and the captured graphs that use it
+  bool is_counted;   // against the device's memory, as an unwritten storage is
   uintptr_t address;
   Storage *lower, *higher;  // by address
   Storage *next_destroyed;
@@ -30,6 +31,7 @@ Storage *storage_create_unwritten(const Scope *scope, int64_t bytes);
 // These two take one reference to the value and to the geometry.
 Storage *storage_create_holding(Value *value, Geometry *geometry, int64_t recorder);
 void storage_set(Storage *storage, Value *value, Geometry *geometry);
+// Each owner calls this, and the last frees it.
 void storage_free(Storage *storage);
 // For a deleter that finds the lock taken: leaves the storage to the thread that takes the lock next.
 void storage_free_later(Storage *storage);

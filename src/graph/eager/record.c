@@ -10,8 +10,9 @@ void recorder_keep(Recorder *recorder, Value *value) { VECTOR_PUSH(recorder->kep
 Error *check_visible(const Scope *scope, const Value *value) {
   if (!value || recorder_sees(scope->recorder, value->recorder)) return NULL;
   return error_create(ERR_RUNTIME,
-                      "this tensor was made while a function was being recorded, and holds no data; return it from "
-                      "that function instead of keeping it");
+                      "this tensor was made while a function was being recorded, or another thread is capturing a "
+                      "graph that uses it, so it holds no data; return it from that function instead of keeping it, "
+                      "or wait for the capture to end");
 }
 
 Error *check_inputs_not_lost(const Plan *plan, Value *const *values) {
@@ -30,6 +31,17 @@ static void choose_geometry(const Tensor *tensor) {
   storage->geometry = geometry_create_flat(dtype, storage->bytes / dtype_size(dtype));
 }
 
+// The holder of a lone value has no device, and needs no borrowing.
+static Error *borrow(const Scope *scope, const Tensor *tensor) {
+  Storage *storage = tensor->storage;
+  if (!scope->recorder || !scope->recorder->borrower || storage->recorder || !storage->device) return NULL;
+  Scope outside = *scope;
+  outside.recorder = NULL;
+  TRY(record_settle(&outside, tensor));
+  recorder_borrow(scope->recorder->borrower, storage);
+  return NULL;
+}
+
 static void annotate_recorded(const Scope *scope, Node *node) {
   if (node->plan->device_count) {
     recorder_keep(scope->recorder, node->results[0]);
@@ -43,6 +55,7 @@ static void annotate_recorded(const Scope *scope, Node *node) {
 // Sets *node to NULL if the op has no tensor to compute.
 static Error *record(const Scope *scope, const Call *call, Plan **plan, Node **node) {
   Device *device = scope->device;
+  for (int i = 0; scope->recorder && i < call->tensor_count; i++) TRY(borrow(scope, &call->tensors[i]));
   device->backings.count = device->inputs.count = 0;
   for (const Tensor *tensor = call->tensors; tensor < call->tensors + call->tensor_count; tensor++) {
     Storage *storage = tensor->storage;
@@ -93,6 +106,7 @@ static Error *record_move(const Scope *scope, const OpDef *op, int count, const 
 }
 
 Error *record_read(const Scope *scope, const Tensor *tensor, Value **out) {
+  TRY(borrow(scope, tensor));
   if (!tensor_is_whole_value(tensor)) return record_move(scope, &read_view_op, 1, tensor, out);
   TRY(check_visible(scope, tensor->storage->value));
   *out = value_retain(tensor->storage->value);
@@ -100,6 +114,7 @@ Error *record_read(const Scope *scope, const Tensor *tensor, Value **out) {
 }
 
 Error *record_check_writable(const Scope *scope, const Tensor *tensor) {
+  TRY(borrow(scope, tensor));
   if (tensor->storage->recorder == recorder_id(scope->recorder)) return tensor_check_bounds(tensor);
   if (!scope->recorder) return check_visible(scope, &(Value){.recorder = tensor->storage->recorder});
   return error_create(ERR_RUNTIME,

@@ -1,0 +1,81 @@
+"""Graphs: a stretch of a program that is captured once, and replayed as one launch with no Python."""
+
+import contextlib
+import itertools
+import os
+from types import TracebackType
+from typing import Any
+
+import torch
+
+from systolic import _C
+from systolic.tpu import _streams
+
+_pool_numbers = itertools.count(1)
+
+
+def is_current_stream_capturing() -> bool:
+    """Whether this thread's ops are being captured."""
+    return _C.is_capturing()
+
+
+def graph_pool_handle() -> tuple[int, int]:
+    """A name for a memory pool. All graphs share the device's memory anyway, and may be replayed in any order."""
+    return (0, next(_pool_numbers))
+
+
+class TPUGraph(_C.Graph):
+    """As `torch.cuda.CUDAGraph`. It compiles at its first replay, or at `instantiate()`."""
+
+    def __init__(self, keep_graph: bool = False) -> None:
+        super().__init__()
+
+    def capture_begin(self, pool: tuple[int, int] | None = None, capture_error_mode: str = "global") -> None:
+        """From now on this thread's ops, and those of its backward passes, are captured and do not run."""
+        if capture_error_mode not in ("global", "thread_local", "relaxed"):
+            raise ValueError(
+                f"capture_error_mode must be global, thread_local or relaxed, but got {capture_error_mode!r}"
+            )
+        super().capture_begin()
+
+    def register_generator_state(self, generator: torch.Generator) -> None:
+        """Only checks the generator, since a capture follows every one that it draws from."""
+        if generator.device.type != "tpu":
+            raise RuntimeError(f"a graph cannot follow a generator on {generator.device}; use torch.Generator('tpu')")
+
+    def enable_debug_mode(self) -> None:
+        """Changes nothing, since a graph can always be dumped."""
+
+    def debug_dump(self, debug_path: str | os.PathLike[str], /) -> None:
+        """Writes the graph's StableHLO to the file."""
+        super().debug_dump(os.fspath(debug_path))
+
+
+class graph(contextlib.AbstractContextManager[None]):  # noqa: N801 (torch.cuda's name)
+    """Captures a `with` block into a `TPUGraph` or a `torch.accelerator.Graph`. An exception leaves the graph empty."""
+
+    def __init__(
+        self,
+        cuda_graph: Any,
+        pool: tuple[int, int] | None = None,
+        stream: torch.Stream | None = None,
+        capture_error_mode: str = "global",
+    ) -> None:
+        self._graph, self._stream = cuda_graph, stream
+        self._arguments = (pool, capture_error_mode) if isinstance(cuda_graph, TPUGraph) else ()
+        self._entered = contextlib.ExitStack()
+
+    def __enter__(self) -> None:
+        with contextlib.ExitStack() as entered:
+            entered.enter_context(_streams.stream(self._stream))
+            self._graph.capture_begin(*self._arguments)
+            self._entered = entered.pop_all()
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        with self._entered:
+            if kind is None:
+                self._graph.capture_end()
+            else:
+                self._graph.reset()
