@@ -23,6 +23,7 @@ extern "C" {
 #include "graph/api/collectives.h"
 #include "graph/api/lifecycle.h"
 #include "graph/api/ops.h"
+#include "graph/api/passes.h"
 #include "graph/api/shutdown.h"
 #include "graph/api/stats.h"
 #include "graph/api/storages.h"

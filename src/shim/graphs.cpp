@@ -117,7 +117,7 @@ class Graph {
     TORCH_CHECK(!scope.recorder, "a capture cannot begin within another, or while a function is being recorded");
     // The tensors that the capture borrows must not be waiting to be put back after a failure.
     check(graph_flush(&scope, CUT_RECORDING));
-    check(graph_await_launches(scope.device));
+    check(graph_await_launches(&scope));
     capture_ = std::make_shared<Capture>();
     recorder_ = systolic::capture_begin(scope.device);
     leave_ = enter_capture(capture_.get(), recorder_);

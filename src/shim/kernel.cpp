@@ -148,6 +148,11 @@ bool clears_lost_gradient() {
   return gradient.defined() && gradient.is_privateuseone() && storage_clear_if_lost(core_tensor(gradient).storage);
 }
 
+bool is_tracked(at::ArrayRef<c10::IValue> arguments) {
+  auto needs_gradient = [](const c10::IValue &each) { return each.isTensor() && each.toTensor().requires_grad(); };
+  return std::ranges::any_of(arguments, needs_gradient) && c10::GradMode::is_enabled();
+}
+
 const c10::IValue &item_of(const c10::IValue &argument, int item) {
   return item >= 0 && argument.isList() ? argument.toListRef()[static_cast<size_t>(item)] : argument;
 }
@@ -289,6 +294,7 @@ size_t Kernel::item_count(const Scope &scope, at::ArrayRef<c10::IValue> argument
 
 Kernel::Outputs Kernel::run(at::ArrayRef<c10::IValue> arguments) const {
   Scope scope = current_scope();
+  if (scope.mode == MODE_FUSE && scope.pass == PASS_NONE && is_tracked(arguments)) scope.pass = PASS_FORWARD;
   call_count_->fetch_add(1, std::memory_order_relaxed);
   Outputs outputs;
   size_t count = has_items_ ? item_count(scope, arguments) : 0;

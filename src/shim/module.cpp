@@ -122,9 +122,11 @@ void define_kernel(const std::string &name, const OptionalText &for_host, const 
   user_kernel_define(&kernel);
 }
 
-void flush(CutReason reason) {
+// Tells the core of a point in the program, unless there is no device to tell.
+template <typename... Arguments>
+void mark(Error *(*function)(const Scope *, Arguments...), Arguments... arguments) {
   Scope scope = peek_scope();
-  if (device_is_usable(core_device)) check(graph_flush(&scope, reason));
+  if (device_is_usable(core_device)) check(function(&scope, arguments...));
 }
 
 std::vector<int64_t> device_attribute(const char *name) {
@@ -221,14 +223,20 @@ PYBIND11_MODULE(_C, m) {
   });
   m.def("settle", [] { check(device_is_usable(core_device) ? graph_settle_compiles(core_device) : nullptr); }, Waits());
   m.def("forget_programs", [] { device_forget_programs(core_device); });
-  m.def("end_optimizer_step", [] { flush(CUT_OPTIMIZER); }, Waits());
+  m.def("begin_optimizer_step", [](bool is_first) { mark(graph_begin_update, is_first); }, Waits());
+  m.def("end_optimizer_step", [] { mark(graph_end_update); }, Waits());
+  m.def("begin_compiled_graph", [](int role) { mark(graph_begin_compiled, static_cast<GraphRole>(role)); }, Waits());
+  m.def("end_compiled_graph", [](int role) { mark(graph_end_compiled, static_cast<GraphRole>(role)); }, Waits());
+  m.attr("GRAPH_ALONE") = static_cast<int>(GRAPH_ALONE);
+  m.attr("GRAPH_BEGINS_STEP") = static_cast<int>(GRAPH_BEGINS_STEP);
+  m.attr("GRAPH_JOINS_STEP") = static_cast<int>(GRAPH_JOINS_STEP);
   m.def("end_gathering", [] { end_op(current_scope()); }, Waits());
   m.def("define_kernel", define_kernel);
   m.def("sparse_cores", [] { return device_settings(current_scope().device)->target.sparse_cores; });
   m.attr("SPARSE_STREAM") = kSparseStream;
-  m.def("await_launches", [] { check(is_forked() ? nullptr : graph_await_launches(core_device)); }, Waits());
-  m.def("cut_for_collective", [] { flush(CUT_COLLECTIVE); }, Waits());
-  m.def("cut_for_spmd", [] { flush(CUT_SPMD); }, Waits());
+  m.def("await_launches", [] { mark(graph_await_launches); }, Waits());
+  m.def("cut_for_collective", [] { mark(graph_flush, CUT_COLLECTIVE); }, Waits());
+  m.def("cut_for_spmd", [] { mark(graph_flush, CUT_SPMD); }, Waits());
 
   m.attr("MODE_STRICT") = static_cast<int>(MODE_STRICT);
   m.attr("MODE_DEBUG") = static_cast<int>(MODE_DEBUG);

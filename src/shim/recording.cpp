@@ -268,6 +268,8 @@ void bind_recordings(py::module_ &m) {
              Error *error = recording_captures(recorded.recording(), &results);
              return wrap_all(error, results);
            })
+      .def("set_role", [](const Recorded &recorded,
+                          int role) { recording_set_role(recorded.recording(), static_cast<GraphRole>(role)); })
       .def("device_count", [](const Recorded &recorded) { return recording_device_count(recorded.recording()); })
       .def("stablehlo", &Recorded::stablehlo, py::arg("form"), py::arg("target") = py::none());
   m.attr("PRINT_PLAIN") = static_cast<int>(PRINT_PLAIN);
@@ -283,13 +285,6 @@ void bind_recordings(py::module_ &m) {
   m.def("set_literal", [](bool is_literal) {
     if (Recorder *recorder = peek_scope().recorder) recorder_set_literal(recorder, is_literal);
   });
-  m.def(
-      "cut_for_compiled_graph",
-      [] {
-        Scope scope = current_scope();
-        if (!scope.gathers) check(graph_flush(&scope, CUT_RECORDING));
-      },
-      py::call_guard<py::gil_scoped_release>());
 }
 
 }  // namespace systolic

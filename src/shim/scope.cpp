@@ -93,6 +93,11 @@ std::function<void()> enter_capture(Capture *capture, Recorder *recorder) {
   return [set] { set(nullptr, nullptr); };
 }
 
+static Pass current_pass() {
+  if (torch::autograd::get_current_graph_task_id() < 0) return PASS_NONE;
+  return c10::GradMode::is_enabled() ? PASS_RECOMPUTED : PASS_BACKWARD;
+}
+
 static Scope scope_for(const Overrides &overrides) {
   bool is_deterministic = at::globalContext().deterministicAlgorithms();
   const CompileOptions *options = overrides.options.value_or(defaults.options);
@@ -107,7 +112,8 @@ static Scope scope_for(const Overrides &overrides) {
           overrides.is_spmd,
           (current_stream & kSparseStream) != 0,
           0,
-          overrides.label};
+          overrides.label,
+          current_pass()};
 }
 
 Scope peek_scope() { return scope_for(current_overrides()); }
@@ -144,12 +150,12 @@ void check(Error *error) {
 
 void follow_backward(const Scope &scope) {
   static thread_local int followed = -1;
+  if (scope.pass < PASS_BACKWARD || scope.recorder || scope.gathers) return;
   int backward = torch::autograd::get_current_graph_task_id();
-  if (backward < 0 || scope.recorder || scope.gathers || std::exchange(followed, backward) == backward) return;
+  if (std::exchange(followed, backward) == backward) return;
   torch::autograd::Engine::get_default_engine().queue_callback([scope, thread = user_thread()] {
     thread_of_callback = thread;
-    Error *error = scope.mode == MODE_FUSE ? graph_flush(&scope, CUT_BACKWARD) : nullptr;
-    if (!error) error = graph_await_launches(scope.device);
+    Error *error = graph_end_backward(&scope);
     thread_of_callback = 0;
     check(error);
   });

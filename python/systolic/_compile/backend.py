@@ -47,12 +47,15 @@ def compile_graph(
     startup.start()
     settings.symbols_vary = torch._dynamo.config.assume_static_by_default
     settings.is_spmd_safe = collectives.is_spmd_safe(graph)
+    # In one program with the forward pass, XLA would keep the activations that the user wants computed again.
+    settings.joins_steps &= not _checkpoints_activations(graph)
     settings.stack_traces = stack_traces_of(graph)
     if settings.debug:
         _show(graph, settings.debug.pre_autograd_fx_code, settings.debug.pre_autograd_fx_readable)
 
     backend = aot_autograd(
-        fw_compiler=SerializableAOTDispatchCompiler(_Compiled, functools.partial(_compile, is_backward=False)),
+        fw_compiler=SerializableAOTDispatchCompiler(_Compiled, functools.partial(_compile, has_backward=True)),
+        inference_compiler=SerializableAOTDispatchCompiler(_Compiled, _compile),
         bw_compiler=SerializableAOTDispatchCompiler(_Compiled, functools.partial(_compile, is_backward=True)),
         partition_fn=_partition,
         keep_inference_input_mutations=True,
@@ -94,6 +97,11 @@ def _skip_stream_lookup(graph: torch.fx.GraphModule) -> None:
     )
     if len(lookups) == 1 and not uses_streams:
         lookups.clear()
+
+
+def _checkpoints_activations(graph: GraphModule) -> bool:
+    modules = [module for module in graph.modules() if isinstance(module, GraphModule)]
+    return any(str(node.target) == "tag_activation_checkpoint" for module in modules for node in module.graph.nodes)
 
 
 def _share_storage(inputs: Sequence[Any]) -> bool:
@@ -162,7 +170,9 @@ def _partition(joint: GraphModule, inputs: Any, **keywords: Any) -> tuple[GraphM
     return min_cut_rematerialization_partition(joint, inputs, **keywords)
 
 
-def _compile(graph: GraphModule, _inputs: Sequence[Any], is_backward: bool) -> "_Compiled":
+def _compile(
+    graph: GraphModule, _inputs: Sequence[Any], is_backward: bool = False, has_backward: bool = False
+) -> "_Compiled":
     settings = _settings.get()
     if facts := _traced_facts():
         facts.bw_donated_idxs = []  # Saved tensors are never overwritten, so nothing speaks against retain_graph.
@@ -171,7 +181,8 @@ def _compile(graph: GraphModule, _inputs: Sequence[Any], is_backward: bool) -> "
             _show(graph, debug.post_autograd_fx_backward_code, debug.post_autograd_fx_backward_readable)
         else:
             _show(graph, debug.post_autograd_fx_forward_code, debug.post_autograd_fx_forward_readable)
-    compiled = _Compiled(translate(graph, settings.stack_traces), is_backward, is_backward or _needs_wrapper(graph))
+    needs_wrapper = is_backward or _needs_wrapper(graph)
+    compiled = _Compiled(translate(graph, settings.stack_traces), is_backward, has_backward, needs_wrapper)
     compiled.bind(settings)
     return compiled
 
@@ -179,7 +190,7 @@ def _compile(graph: GraphModule, _inputs: Sequence[Any], is_backward: bool) -> "
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _run_with_options(run: Callable[[Sequence[Any]], list[Any]], options: dict[str, str], inputs: Sequence[Any]) -> Any:
     # The ops that are pending were not asked for under these options.
-    _C.cut_for_compiled_graph()
+    _C.begin_compiled_graph(_C.GRAPH_ALONE)
     with overridden(options=options):
         return run(inputs)
 
@@ -190,6 +201,7 @@ class _Compiled(OutputCode):
 
     code: graph_program.GraphProgram | bytes
     is_backward: bool
+    has_backward: bool
     needs_wrapper: bool
 
     def __post_init__(self) -> None:
@@ -203,7 +215,9 @@ class _Compiled(OutputCode):
         texts = None
         if debug:
             texts = debug.stablehlo_backward_text if self.is_backward else debug.stablehlo_forward_text
-        self._run = collectives.runner_for(self.code, settings, texts)
+        role = _C.GRAPH_BEGINS_STEP if self.has_backward else _C.GRAPH_JOINS_STEP
+        program = dataclasses.replace(self.code, role=role) if settings.joins_steps else self.code
+        self._run = collectives.runner_for(program, settings, texts)
         if settings.compiler_options:
             self._run = functools.partial(_run_with_options, self._run, settings.compiler_options)
         settings.graph_count += 1

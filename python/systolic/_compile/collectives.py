@@ -66,7 +66,8 @@ def _gives_tensors(node: torch.fx.Node) -> bool:
 def runner_for(program: GraphProgram, settings: Settings, texts: list[str] | None) -> stages.Runner:
     """As `stages.runner_for`, for a graph program that may have collectives."""
     if any(step.target is run_and_wait for step in program.steps):
-        return _Communicating(program, settings, texts).run  # type: ignore[no-any-return]
+        alone = dataclasses.replace(program, role=_C.GRAPH_ALONE)
+        return _Communicating(alone, settings, texts).run  # type: ignore[no-any-return]
     return stages.runner_for(program, settings, texts)
 
 
@@ -87,7 +88,7 @@ class _Communicating:
     def run(self, arguments: Sequence[Any]) -> list[Any]:
         if not (self._settings.is_spmd_safe or _C.is_spmd() or _C.is_recording() or self._all_agree(arguments)):
             return self._run_split(arguments)
-        _C.cut_for_compiled_graph()
+        _C.begin_compiled_graph(_C.GRAPH_ALONE)
         with overridden(is_spmd=True):
             return self._run_fused(arguments)
 

@@ -69,6 +69,8 @@ class GraphProgram:
     takes_only_device_inputs: bool = False
     computes_floats: bool = False
     """Some step computes a Python float."""
+    role: int = _C.GRAPH_ALONE
+    """Whether it shares a launch with the rest of a training step. That is set for each use, and never cached."""
 
     def __call__(self, *arguments: Any) -> Any:
         """The outputs, in their nesting."""

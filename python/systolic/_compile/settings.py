@@ -18,7 +18,7 @@ OPTION_NAMES = (
     "num_dynamic_buckets",
     "serializable",
 )
-# What each of PyTorch's modes asks of XLA. A graph is one launch anyway, which is what "reduce-overhead" is for.
+# What each of PyTorch's modes asks of XLA.
 _OPTIONS_OF_MODES: dict[str | None, dict[str, str]] = {
     None: {},
     "default": {},
@@ -81,6 +81,8 @@ class Settings:
     symbols_vary: bool = True
     """False under `dynamic=True`, which makes symbols of sizes that have never changed."""
     is_spmd_safe: bool = False
+    joins_steps: bool = False
+    """Its graphs share one launch with the rest of a training step, as mode="reduce-overhead" asks."""
     stack_traces: list[str] = dataclasses.field(default_factory=list)
     graph_count: int = 0
     """2 if there is a backward graph."""
@@ -112,6 +114,7 @@ class Settings:
         return cls(
             name=name,
             compiler_options=_OPTIONS_OF_MODES[mode],
+            joins_steps=mode == "reduce-overhead",
             bucket_size=(bucket_size or 0) if pads else _C.NO_BUCKETS,
             # A cached graph has no FX code to show.
             is_serializable=bool(options.get("serializable", True)) and callback is None,

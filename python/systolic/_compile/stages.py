@@ -106,6 +106,7 @@ class _Segment:
         if self._texts is not None and self._settings.debug is not None:
             self._texts.append(recorded.stablehlo(_C.PRINT_PLAIN))
             self._settings.debug.compiled_executables.append(recorded)
+        recorded.set_role(self._program.role)
         self._prepare(recorded, arguments, tensors)
         self._recordings.add(key, recorded)
         return recorded.call(tensors)
@@ -184,7 +185,7 @@ class _Stages:
             self._settings.owes_submission = False
             raise AsyncCompilationSubmitted(lambda: None)
         registers = dict(zip(self._program.inputs, arguments, strict=True))
-        _C.cut_for_compiled_graph()
+        _C.begin_compiled_graph(self._program.role)
         _C.enter(gathers=True)
         try:
             for stage, ended in self._stages:
@@ -193,6 +194,6 @@ class _Stages:
                     registers.pop(register, None)
         finally:
             _C.leave()
-        _C.cut_for_compiled_graph()
+        _C.end_compiled_graph(self._program.role)
         self._settings.report()
         return list(resolve(self._program.outputs, registers))

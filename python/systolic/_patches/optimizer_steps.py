@@ -18,6 +18,7 @@ class _FirstStep(NamedTuple):
 
 
 _unfinished: weakref.WeakKeyDictionary[Optimizer, _FirstStep] = weakref.WeakKeyDictionary()
+_stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
 
 def add_hooks(_module: Any) -> None:
@@ -34,6 +35,12 @@ def _before_step(optimizer: Optimizer, *_: object) -> None:
     # A wrapper of another optimizer may not have initialized its own base.
     if not hasattr(optimizer, "_optimizer_state_dict_pre_hooks"):
         return
+    _note_fresh_parameters(optimizer)
+    _C.begin_optimizer_step(optimizer not in _stepped)
+    _stepped.add(optimizer)
+
+
+def _note_fresh_parameters(optimizer: Optimizer) -> None:
     state, groups = optimizer.state, optimizer.param_groups
     if len(state) == sum(len(group["params"]) for group in groups):
         return

@@ -8,6 +8,7 @@
 #include "graph/core/storage.h"
 #include "graph/eager/cut_policy.h"
 #include "graph/eager/join_history.h"
+#include "graph/eager/steps.h"
 #include "graph/exec/async_transfers.h"
 #include "graph/exec/cut.h"
 #include "graph/exec/runner.h"
@@ -39,6 +40,7 @@ Device *device_create(const DeviceSettings *settings) {
   device->async_transfers = async_transfers_create(device);
   device->cut_scratch = cut_scratch_create();
   device->cut_policy = cut_policy_create();
+  device->steps = steps_create();
   device->joins = mem_zeroed(sizeof(JoinHistory));
   mem_renew_reserve();
   executables_add_listener((CompileListener){on_compiled, device});
@@ -64,6 +66,7 @@ void device_destroy(Device *device) {
   // A node with collectives outlives its results.
   while (device->newest_node) node_retire(device->newest_node);
   free(device->cut_policy);
+  steps_destroy(device->steps);
   join_history_forget(device->joins);
   free(device->joins);
   cut_scratch_destroy(device->cut_scratch);
@@ -91,6 +94,7 @@ void device_forget_programs(Device *device) {
   program_cache_clear(device);
   size_policy_forget(device->size_policy);
   join_history_forget(device->joins);
+  steps_forget(device);
   plan_memo_clear(&device->plans);
   device_unlock(device);
 }

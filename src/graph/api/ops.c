@@ -57,7 +57,7 @@ Error *graph_assign(const Scope *scope, const Tensor *to, const Tensor *from) {
 }
 
 bool graph_divides_list(const Scope *scope, int64_t length, int64_t largest_bytes) {
-  ListSetting setting = scope->mode == MODE_FUSE ? LISTS_OF_FUSED_STEP : LISTS_OF_NEW_OP;
+  ListSetting setting = cut_policy_defers(scope) ? LISTS_OF_FUSED_STEP : LISTS_OF_NEW_OP;
   return !scope->recorder && !scope->gathers && length > lists_longest_whole(setting, largest_bytes);
 }
 

@@ -90,7 +90,7 @@ Error *storage_move(const Scope *scope, Storage *to, Storage *from, int64_t byte
   TRY(storage_copy(scope, to, from, bytes));
   if (scope->recorder || !to->value) return NULL;
   TRY(graph_flush(scope, CUT_RESIZE));
-  return graph_await_launches(scope->device);
+  return graph_await_launches(scope);
 }
 
 int storage_layout(Storage *storage, int64_t extents[MAX_RANK], int64_t order[MAX_RANK]) {

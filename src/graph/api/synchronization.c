@@ -1,6 +1,7 @@
 #include "graph/api/synchronization.h"
 
 #include "graph/eager/cut_policy.h"
+#include "graph/eager/steps.h"
 #include "graph/exec/async_transfers.h"
 #include "graph/exec/enter.h"
 #include "graph/exec/runner.h"
@@ -20,9 +21,14 @@ Error *graph_flush(const Scope *scope, CutReason reason) {
   return error;
 }
 
-Error *graph_await_launches(Device *device) {
+Error *graph_await_launches(const Scope *scope) {
+  if (scope->recorder) return NULL;
+  Device *device = scope->device;
   TRY(device_enter(device));
-  Error *error = wait_for_queued_compiles(device);
+  int64_t queued_before = queue_count(device);
+  steps_flush(scope, CUT_OPTIMIZER);
+  Error *error = launch_cuts(scope, queued_before);
+  if (!error) error = wait_for_queued_compiles(device);
   if (!error) error = failure_take(device, 0, INT64_MAX);
   device_unlock(device);
   return error;

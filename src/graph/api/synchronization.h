@@ -5,10 +5,10 @@
 
 // Launches everything that is pending, without waiting. Under a recorder, only a synchronization does.
 MUST_USE Error *graph_flush(const Scope *scope, CutReason reason);
-// For the end of a backward pass: waits for the compiles that launches are queued behind, and raises a failure that has
-// not been raised. An optimizer keeps part of its state on the host, so it must not run ahead of a step that has
+// Makes the cuts that were postponed, waits for the compiles that launches are queued behind, and raises a failure that
+// has not been raised. An optimizer keeps part of its state on the host, so it must not run ahead of a step that has
 // failed.
-MUST_USE Error *graph_await_launches(Device *device);
+MUST_USE Error *graph_await_launches(const Scope *scope);
 // Flushes, waits, and raises the errors that have not been raised yet.
 MUST_USE Error *graph_synchronize(const Scope *scope);
 // Also tells whether the device has finished everything. If so, raises the error of a transfer that failed.

@@ -5,6 +5,7 @@
 #include "graph/capture/recording_data.h"
 #include "graph/eager/cut_policy.h"
 #include "graph/eager/record.h"
+#include "graph/eager/steps.h"
 #include "graph/exec/cut.h"
 #include "graph/exec/enter.h"
 #include "graph/exec/runner.h"
@@ -61,6 +62,10 @@ int recording_device_count(const Recording *recording) { return block_device_cou
 void recording_expect_varying(Recording *recording, int parameter, DimSet dims) {
   recording->parameters.items[parameter].varying |= dims;
   recording->pads |= dims && recording->block.plans.count && !recording_device_count(recording);
+}
+
+void recording_set_role(Recording *recording, GraphRole role) {
+  if (!recording_device_count(recording)) recording->role = role;
 }
 
 static DimSet lacking_padding(const Parameter *parameter, const Tensor *argument, int64_t bucket_size) {
@@ -130,7 +135,12 @@ static Error *add_node(const Scope *scope, const Recording *recording, const Ten
   TRY(check_inputs_not_lost(block->plans.items[0], device->inputs.items));
   Node *node = node_create(block->plans.items[0], device->inputs.items, numbers, scope);
   if (scope->recorder && node->plan->device_count) recorder_keep(scope->recorder, node->results[0]);
-  for (int i = 0; i < block->result_count; i++) VECTOR_PUSH(*values, node->results[i]);
+  int64_t bytes = 0;
+  for (int i = 0; i < block->result_count; i++) {
+    VECTOR_PUSH(*values, node->results[i]);
+    bytes += node->plan->results[i].geometry->bytes;
+  }
+  if (!scope->recorder) steps_note_node(scope, node->plan, bytes);
   return NULL;
 }
 
@@ -172,14 +182,24 @@ Number *recording_numbers(const Recording *recording, KeySource keys) {
 
 static bool launches_calls(const Scope *scope) { return !scope->recorder && !scope->gathers; }
 
+// Only a value that has been cut can be padded. A backward graph's arguments have their padding from the forward graph.
+static bool pads_pending_argument(const Recording *recording, const Tensor *arguments) {
+  for (int i = 0; recording->pads && recording->role == GRAPH_BEGINS_STEP && i < recording->parameters.count; i++) {
+    const Value *value = arguments[i].storage->value;
+    if (recording->parameters.items[i].varying && value && value->node) return true;
+  }
+  return false;
+}
+
 Error *recording_call_with(const Scope *scope, Recording *recording, const Tensor *arguments, const Number *numbers,
                            Storage **results) {
   int64_t queued_before = queue_count(scope->device);
-  if (launches_calls(scope)) cut_everything(scope, CUT_RECORDING);
+  if (launches_calls(scope) && pads_pending_argument(recording, arguments)) cut_everything(scope, CUT_RECORDING);
+  if (launches_calls(scope)) cut_policy_begin_graph(scope, recording->role);
   TRY(pad_arguments(scope, recording, arguments));
   TRY(apply(scope, recording, arguments, numbers, results));
   if (!launches_calls(scope)) return NULL;
-  cut_everything(scope, CUT_RECORDING);
+  cut_policy_end_graph(scope, recording->role);
   return launch_cuts(scope, queued_before);
 }
 
@@ -208,7 +228,10 @@ static Error *find_program(const Scope *scope, const Recording *recording, const
     if (saved[i].geometry) geometry_retain(saved[i].geometry);
     if (saved[i].value) saved[i].value->holds++;
   }
-  Error *error = apply(scope, recording, arguments, recording->block.numbers.items, results);
+  // This call is no part of any backward pass.
+  Scope apart = *scope;
+  apart.pass = PASS_NONE;
+  Error *error = apply(&apart, recording, arguments, recording->block.numbers.items, results);
   if (!error) error = cut_prepare(scope, CUT_RECORDING, program);
   for (int i = 0; i < count; i++) {
     if (!recording->parameters.items[i].is_changed) continue;

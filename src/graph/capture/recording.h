@@ -25,6 +25,9 @@ MUST_USE Error *recording_key(const Scope *scope, int count, const Tensor *tenso
 // Says that these dimensions of an argument are dynamic, so that the size policy may have each call pad them.
 void recording_expect_varying(Recording *recording, int parameter, DimSet dims);
 
+// At first a recording is GRAPH_ALONE, and one with collectives stays so.
+void recording_set_role(Recording *recording, GraphRole role);
+
 // Gives each random op of a call its key, in turn. `recorded` is the number that the op was given when it was recorded.
 typedef struct {
   uint64_t (*next)(void *context, uint64_t recorded);

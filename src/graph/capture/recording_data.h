@@ -26,6 +26,7 @@ typedef struct Recording {
   ValueVector captures;
   VECTOR(RecordedResult) results;
   bool pads;  // some dimension is expected to vary
+  GraphRole role;
 } Recording;
 
 // The functions below need the lock. The first four are otherwise those of capture.h and recording.h.

@@ -228,8 +228,8 @@ static Error *create(Device *device, const Subgraph *subgraph, const ProgramRequ
     program_release(program);
     return refusal;
   }
-  program->is_bypassable = !varying && !is_stable && request->can_bypass && request->can_bypass(subgraph) &&
-                           !build_is_on_disk(&stablehlo, options);
+  program->is_bypassable = (request->is_step || (!varying && !is_stable)) && request->can_bypass &&
+                           request->can_bypass(subgraph) && !build_is_on_disk(&stablehlo, options);
   program->executable = executable_request_with(&stablehlo, checked, options,
                                                 program->is_bypassable ? PRIORITY_BACKGROUND : PRIORITY_AWAITED,
                                                 subgraph_open_span(subgraph, SPAN_COMPILE, program->number));

@@ -19,6 +19,7 @@ typedef struct {
   // Tells whether the caller can do without the subgraph's program until it has compiled. NULL means no.
   bool (*can_bypass)(const Subgraph *subgraph);
   bool must_be_unpadded;  // of its outputs
+  bool is_step;           // the programs of its parts, which stand in for it meanwhile, serve varying sizes too
 } ProgramRequest;
 
 // Finds or lowers the subgraph's program, which may still be compiling. *out is valid until the next call.

@@ -68,6 +68,7 @@ struct Device {
   struct AsyncTransfers *async_transfers;
   struct CutScratch *cut_scratch;
   struct CutPolicy *cut_policy;
+  struct Steps *steps;
   struct JoinHistory *joins;
 
   // Recording an op reuses these, so that it allocates nothing.

@@ -9,6 +9,21 @@ typedef struct Recorder Recorder;
 
 typedef enum { MODE_STRICT, MODE_DEBUG, MODE_FUSE } EagerMode;
 
+// An op's place in a training step.
+typedef enum {
+  PASS_NONE,
+  PASS_FORWARD,  // autograd tracks it. This is told in DeferAndFuse alone
+  PASS_BACKWARD,
+  PASS_RECOMPUTED,  // autograd tracks it within a backward pass, as for activation checkpointing
+} Pass;
+
+// What mode="reduce-overhead" makes of a compiled graph.
+typedef enum {
+  GRAPH_ALONE,        // it is a launch of its own
+  GRAPH_BEGINS_STEP,  // a forward graph, which has a backward graph
+  GRAPH_JOINS_STEP,   // any other; it shares the launch of a training step that has begun
+} GraphRole;
+
 // The shim fills one in for each call, from the `with` blocks that the thread is in.
 typedef struct {
   Device *device;
@@ -22,6 +37,7 @@ typedef struct {
   bool offloads;          // the thread's stream is pinned to the SparseCores
   int site;               // stands for the user's line in a recorder's nodes; see builder_swap_site
   const char *label;      // from label_within, or NULL
+  Pass pass;
 } Scope;
 
 typedef enum {

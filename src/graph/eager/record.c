@@ -86,7 +86,7 @@ static Error *record(const Scope *scope, const Call *call, Plan **plan, Node **n
   if (scope->recorder)
     annotate_recorded(scope, *node);
   else
-    cut_policy_note_node(device, *plan, bytes);
+    cut_policy_note_node(scope, *plan, bytes);
   size_policy_note_op(device->size_policy, bytes);
   return NULL;
 }

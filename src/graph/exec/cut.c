@@ -7,6 +7,8 @@
 #include "pjrt/check.h"
 
 enum { QUICK_START_OPS = 128, QUICK_START_OPS_PER_PROGRAM = 12 };
+// A longer training step compiles in the background.
+enum { LONGEST_AWAITED_STEP = 2048 };
 
 // Each cut reuses these, so that it allocates nothing.
 struct CutScratch {
@@ -63,6 +65,8 @@ static bool is_worth_bypassing(const Subgraph *whole) {
   map_destroy(&distinct, NULL);
   return is_worth_it;
 }
+
+static bool is_long_step(const Subgraph *step) { return block_op_count(&step->block) > LONGEST_AWAITED_STEP; }
 
 // Queues the subgraph's launch, which takes the nodes. Otherwise it returns false, with *failure set if there is no
 // program. If there is, the nodes should run one by one while it compiles.
@@ -196,16 +200,19 @@ static void launch_one_by_one(Device *device, const NodeVector *cut, const Compi
   }
 }
 
-static void cut_together(const NodeVector *cut, const Scope *scope, CutReason reason) {
+// Returns false if it has left the nodes pending, as it does with a whole step whose program is not ready.
+static bool cut_together(const NodeVector *cut, const Scope *scope, CutReason reason, bool is_step) {
   Device *device = scope->device;
   bool is_shared = flatten(device, cut, scope->options);
-  bool can_bypass = scope->mode == MODE_FUSE && !scope->is_deterministic && reason != CUT_RECORDING &&
-                    !check_is_enabled() && !is_shared;
+  ProgramRequest request = {scope->options, reason, .is_step = is_step};
+  if (!scope->is_deterministic && !check_is_enabled() && !is_shared) {
+    if (is_step) request.can_bypass = is_long_step;
+    if (!is_step && scope->mode == MODE_FUSE && reason != CUT_RECORDING) request.can_bypass = is_worth_bypassing;
+  }
   Failure *failure;
-  if (try_launch(device, cut, &(ProgramRequest){scope->options, reason, can_bypass ? is_worth_bypassing : NULL}, NULL,
-                 &failure))
-    return;
+  if (try_launch(device, cut, &request, NULL, &failure)) return true;
   if (!failure) {
+    if (is_step) return false;
     launch_one_by_one(device, cut, &scope->options, CUT_QUICK_START, NULL);
   } else if (cut->count == 1) {
     fail_node(device, cut->items[0], failure);
@@ -214,6 +221,7 @@ static void cut_together(const NodeVector *cut, const Scope *scope, CutReason re
     launch_one_by_one(device, cut, NULL, CUT_AFTER_FAILURE, failure);
   }
   failure_release(failure);
+  return true;
 }
 
 // A program has one status word, so its checks must all be one thread's. That yields to what the ranks must share.
@@ -231,33 +239,36 @@ void cut_note_list_op(Device *device, int64_t first_sequence) {
   list_ops_add(&device->cut_scratch->list_ops, device, first_sequence);
 }
 
-static void cut_in_parts(const NodeVector *cut, const Scope *scope, CutReason reason) {
+static bool cut_in_parts(const NodeVector *cut, const Scope *scope, CutReason reason, bool is_step) {
   CutScratch *scratch = scope->device->cut_scratch;
   ListSetting setting = LISTS_OF_FUSED_STEP;
-  if (reason == CUT_REPEAT || scratch->last_reason == CUT_REPEAT) setting = LISTS_OF_BROKEN_STEP;
+  if (!is_step && (reason == CUT_REPEAT || scratch->last_reason == CUT_REPEAT)) setting = LISTS_OF_BROKEN_STEP;
   if (reason == CUT_EACH_OP || reason == CUT_DEBUG) setting = lists_note_use(&scratch->list_uses, cut);
   Parts parts = lists_divide(cut, &scratch->list_ops, setting);
-  for (int i = 0, first = 0; i < parts.ends.count; first = parts.ends.items[i++])
-    cut_together(&(NodeVector){parts.nodes.items + first, parts.ends.items[i] - first}, scope, reason);
+  bool is_cut = true;
+  for (int i = 0, first = 0; is_cut && i < parts.ends.count; first = parts.ends.items[i++])
+    is_cut =
+        cut_together(&(NodeVector){parts.nodes.items + first, parts.ends.items[i] - first}, scope, reason, is_step);
   VECTOR_FREE(parts.nodes);
   VECTOR_FREE(parts.ends);
+  return is_cut;
 }
 
-static void cut_nodes(const Scope *scope, CutReason reason) {
+static bool cut_nodes(const Scope *scope, CutReason reason, bool is_step) {
   Device *device = scope->device;
   NodeVector *nodes = &device->cut_scratch->nodes;
-  for (int first = 0, count; first < nodes->count; first += count) {
+  bool is_cut = true;
+  for (int first = 0, count; is_cut && first < nodes->count; first += count) {
     count = nodes->count - first;
     if (count > 1) count = count_for_one_thread(&(NodeVector){nodes->items + first, count});
     NodeVector cut = {nodes->items + first, count};
     // How a list is divided depends on its padding, which may differ among the ranks.
-    if (count > LONGEST_WHOLE_LIST && !communicates(&cut))
-      cut_in_parts(&cut, scope, reason);
-    else
-      cut_together(&cut, scope, reason);
+    bool divides = count > LONGEST_WHOLE_LIST && !communicates(&cut);
+    is_cut = (divides ? cut_in_parts : cut_together)(&cut, scope, reason, is_step);
   }
   device->cut_scratch->last_reason = reason;
   nodes->count = 0;
+  return is_cut;
 }
 
 static bool launch_together(Device *device, const NodeVector *cut) {
@@ -297,12 +308,19 @@ void cut_failed_nodes(Device *device) {
   }
 }
 
-void cut_before(int64_t boundary, const Scope *scope, CutReason reason) {
-  Device *device = scope->device;
-  NodeVector *nodes = &device->cut_scratch->nodes;
+static void list_nodes_before(Device *device, int64_t boundary) {
   for (Node *node = device->oldest_node; node && node->sequence < boundary; node = node->newer)
-    VECTOR_PUSH(*nodes, node);
-  cut_nodes(scope, reason);
+    VECTOR_PUSH(device->cut_scratch->nodes, node);
+}
+
+void cut_before(int64_t boundary, const Scope *scope, CutReason reason) {
+  list_nodes_before(scope->device, boundary);
+  cut_nodes(scope, reason, false);
+}
+
+bool cut_step(int64_t boundary, const Scope *scope, CutReason reason) {
+  list_nodes_before(scope->device, boundary);
+  return cut_nodes(scope, reason, true);
 }
 
 Value *cut_for(Value *value, const Scope *scope, CutReason reason) {
@@ -317,7 +335,7 @@ Value *cut_for(Value *value, const Scope *scope, CutReason reason) {
     nodes->count = 0;
     return copy;
   } else {
-    cut_nodes(scope, reason);
+    cut_nodes(scope, reason, false);
   }
   return value_retain(value);
 }
@@ -327,7 +345,7 @@ Error *cut_prepare(const Scope *scope, CutReason reason, Program **out) {
   Subgraph *subgraph = &device->cut_scratch->subgraph;
   NodeVector *nodes = &device->cut_scratch->nodes;
   *out = NULL;
-  for (Node *node = device->oldest_node; node; node = node->newer) VECTOR_PUSH(*nodes, node);
+  list_nodes_before(device, INT64_MAX);
   if (!nodes->count) return NULL;
   flatten(device, nodes, scope->options);
   for (int n = 0; n < nodes->count; n++) node_make_optional(nodes->items[n]);

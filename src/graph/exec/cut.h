@@ -18,6 +18,8 @@ void cut_note_list_op(Device *device, int64_t first_sequence);
 
 // Cuts the nodes whose sequence number is below the boundary.
 void cut_before(int64_t boundary, const Scope *scope, CutReason reason);
+// The same for a training step. Returns false if its program compiles in the background, and nodes are left pending.
+bool cut_step(int64_t boundary, const Scope *scope, CutReason reason);
 // Launches the nodes that a pending value needs, and returns a new reference to a value with its data.
 //
 // One rank may do this alone. So where every rank should have the same pending nodes, these stay, and the launch is an

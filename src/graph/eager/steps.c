@@ -1,0 +1,244 @@
+#include "graph/eager/steps.h"
+
+#include "graph/exec/cut.h"
+
+// Steps that keep changing would each compile a long program, where their parts share short ones.
+enum { HISTORY_LENGTH = 16, MOST_DISTINCT_STEPS = 6 };
+// A step may be twice as long as the last, and this many nodes more.
+enum { SPARE_NODES = 256 };
+
+typedef struct {
+  uint64_t signatures[HISTORY_LENGTH];
+  int count;
+} History;
+
+typedef struct {
+  int64_t sequence;
+  CutReason reason;
+  Scope scope;
+} Boundary;
+
+struct Steps {
+  VECTOR(Boundary) postponed;
+  Boundary end;  // of the step that has repeated; its sequence is 0 if there is none
+  bool is_begun, is_updating, is_updated, recomputes;
+  atomic_bool defers_ops;
+  int64_t first_sequence;  // of the forward pass, or 0
+  int64_t last_length;     // in nodes, of the last two passes; 0 if the next should not be postponed
+  int64_t deadline;        // the sequence number at which to stop waiting
+
+  // The signatures hash the nodes of this backward pass, those before `end`, and those after it.
+  uint64_t backward_signature, signature, later_signature;
+  History backward_passes, launched;
+
+  // A step needs no more memory than the device holds already and all of its results.
+  int64_t result_bytes, need, proven_need;
+};
+
+Steps *steps_create(void) { return mem_zeroed(sizeof(Steps)); }
+
+void steps_destroy(Steps *steps) {
+  VECTOR_FREE(steps->postponed);
+  free(steps);
+}
+
+void steps_forget(Device *device) {
+  Steps *steps = device->steps;
+  steps->backward_passes.count = steps->launched.count = 0;
+  steps->last_length = steps->proven_need = steps->first_sequence = 0;
+}
+
+bool steps_defer_ops(const Device *device) { return atomic_load(&device->steps->defers_ops); }
+
+// Returns whether it was there already.
+static bool history_add(History *history, uint64_t signature) {
+  bool is_known = false;
+  for (int i = 0; i < MIN(history->count, HISTORY_LENGTH); i++) is_known |= history->signatures[i] == signature;
+  if (history->count == 2 * HISTORY_LENGTH) history->count = HISTORY_LENGTH;
+  history->signatures[history->count++ % HISTORY_LENGTH] = signature;
+  return is_known;
+}
+
+static int history_distinct(const History *history) {
+  int distinct = 0;
+  for (int i = 0; i < MIN(history->count, HISTORY_LENGTH); i++) {
+    int first = 0;
+    while (history->signatures[first] != history->signatures[i]) first++;
+    distinct += first == i;
+  }
+  return distinct;
+}
+
+static uint64_t followed_by(uint64_t signature, uint64_t next) { return signature * 31 + next; }
+
+void steps_note_node(const Scope *scope, const Plan *plan, int64_t result_bytes) {
+  Steps *steps = scope->device->steps;
+  if (scope->pass >= PASS_BACKWARD)
+    steps->backward_signature = followed_by(steps->backward_signature, plan->structure.low);
+  steps->recomputes |= scope->pass == PASS_RECOMPUTED;
+  if (steps->is_begun) steps->later_signature = followed_by(steps->later_signature, plan->structure.low);
+  if (steps->first_sequence) steps->result_bytes += result_bytes;
+}
+
+static void cut_postponed(Steps *steps, int64_t limit, bool drops) {
+  int kept = 0;
+  for (int i = 0; i < steps->postponed.count; i++) {
+    const Boundary *boundary = &steps->postponed.items[i];
+    if (boundary->sequence > limit)
+      steps->postponed.items[kept++] = *boundary;
+    else if (!drops)
+      cut_before(boundary->sequence, &boundary->scope, boundary->reason);
+  }
+  steps->postponed.count = kept;
+}
+
+static void postpone(int64_t sequence, const Scope *scope, CutReason reason) {
+  VECTOR_PUSH(scope->device->steps->postponed, (Boundary){sequence, reason, *scope});
+}
+
+// The step that has repeated now takes in all that is pending.
+static void extend(const Scope *scope, CutReason reason) {
+  Steps *steps = scope->device->steps;
+  postpone(scope->device->next_sequence, scope, reason);
+  steps->end = steps->postponed.items[steps->postponed.count - 1];
+  if (steps->later_signature) steps->signature = followed_by(steps->signature, steps->later_signature);
+  steps->later_signature = 0;
+}
+
+static void cut_repeated(Steps *steps) {
+  const Boundary *end = &steps->end;
+  if (!end->sequence) return;
+  history_add(&steps->launched, steps->signature);
+  bool is_whole =
+      history_distinct(&steps->launched) <= MOST_DISTINCT_STEPS && cut_step(end->sequence, &end->scope, end->reason);
+  cut_postponed(steps, end->sequence, is_whole);
+  steps->end.sequence = 0;
+  steps->signature = 0;
+  steps->is_updated = false;
+}
+
+static void go_idle(Steps *steps) {
+  cut_repeated(steps);
+  cut_postponed(steps, INT64_MAX, false);
+  steps->is_begun = false;
+  steps->later_signature = 0;
+  atomic_store(&steps->defers_ops, false);
+}
+
+void steps_flush(const Scope *scope, CutReason reason) {
+  Steps *steps = scope->device->steps;
+  if (!steps->is_begun) return;
+  // What follows a backward pass may be an update that was written by hand.
+  if (steps->end.sequence && !steps->is_updated && scope->device->next_sequence > steps->end.sequence)
+    extend(scope, reason);
+  go_idle(steps);
+}
+
+void steps_cut_before(int64_t boundary, const Scope *scope, CutReason reason) {
+  if (scope->device->steps->is_begun)
+    postpone(boundary, scope, reason);
+  else
+    cut_before(boundary, scope, reason);
+}
+
+static void set_deadline(Steps *steps, int64_t now) { steps->deadline = now + 2 * steps->last_length + SPARE_NODES; }
+
+// Where ranks must cut alike, no rank's own history may decide.
+static void begin(const Scope *scope, int64_t first_sequence) {
+  Steps *steps = scope->device->steps;
+  if (!steps->first_sequence) steps->first_sequence = first_sequence;
+  if (steps->is_begun || !steps->last_length || scope->is_spmd || scope->mode == MODE_DEBUG) return;
+  steps->is_begun = true;
+  steps->is_updating = false;
+  set_deadline(steps, first_sequence);
+}
+
+bool steps_end_op(const Scope *scope, int64_t first_sequence) {
+  const Device *device = scope->device;
+  Steps *steps = device->steps;
+  bool is_late = steps->is_begun && !steps->is_updating && device->next_sequence > steps->deadline;
+  bool is_too_long = steps->is_begun && device->stats.pending_ops >= MOST_PENDING_NODES;
+  bool cuts = steps->is_updated || is_late || is_too_long;
+  if (is_late || is_too_long) steps->last_length = steps->first_sequence = 0;
+  if (cuts) go_idle(steps);
+  if (scope->pass != PASS_NONE && scope->mode == MODE_FUSE) begin(scope, first_sequence);
+  return cuts;
+}
+
+bool steps_begin_graph(const Scope *scope, GraphRole role) {
+  Steps *steps = scope->device->steps;
+  if (role == GRAPH_ALONE || scope->is_spmd || scope->mode == MODE_DEBUG) return false;
+  if (role == GRAPH_BEGINS_STEP) {
+    if (steps->end.sequence) steps_flush(scope, CUT_RECORDING);
+    begin(scope, scope->device->next_sequence);
+    atomic_store(&steps->defers_ops, steps->is_begun);
+  } else if (scope->device->next_sequence > steps->deadline) {
+    return false;
+  }
+  if (!steps->is_begun) return false;
+  steps->is_updated = false;
+  postpone(scope->device->next_sequence, scope, CUT_RECORDING);
+  return true;
+}
+
+bool steps_end_graph(const Scope *scope, GraphRole role) {
+  Steps *steps = scope->device->steps;
+  if (role == GRAPH_ALONE || !steps->is_begun || scope->is_spmd) return false;
+  // PyTorch runs no hook for a compiled optimizer, so any graph after the backward pass is taken for one.
+  if (steps->end.sequence && scope->pass == PASS_NONE) {
+    extend(scope, CUT_RECORDING);
+    steps->is_updated = true;
+  } else {
+    postpone(scope->device->next_sequence, scope, CUT_RECORDING);
+  }
+  return true;
+}
+
+// An optimizer counts its steps on the host, so a step that may run out of memory must do so before its update.
+static bool is_sure_of_room(const Device *device) {
+  const Steps *steps = device->steps;
+  int64_t limit = device->settings.memory_limit;
+  return steps->need <= limit || steps->need <= steps->proven_need + limit / 100;
+}
+
+bool steps_end_backward(const Scope *scope) {
+  const Device *device = scope->device;
+  Steps *steps = device->steps;
+  // The backward pass before this one was followed by no optimizer, as when gradients are accumulated.
+  cut_repeated(steps);
+  steps->need = device->stats.bytes.current + steps->result_bytes;
+  // In one program with the forward pass, XLA would keep the activations rather than compute them again.
+  bool repeats = history_add(&steps->backward_passes, steps->backward_signature) && !steps->recomputes;
+  int64_t length = steps->first_sequence ? device->next_sequence - steps->first_sequence : 0;
+  steps->last_length = steps->recomputes || length > MOST_PENDING_NODES ? 0 : length;
+  steps->backward_signature = steps->first_sequence = steps->result_bytes = 0;
+  steps->recomputes = steps->is_updating = false;
+  if (!steps->is_begun || !repeats || scope->is_spmd || !is_sure_of_room(device)) {
+    go_idle(steps);
+    return false;
+  }
+  extend(scope, CUT_BACKWARD);
+  set_deadline(steps, device->next_sequence);
+  return true;
+}
+
+void steps_note_room(Device *device) {
+  device->steps->proven_need = MAX(device->steps->proven_need, device->steps->need);
+}
+
+void steps_begin_update(const Scope *scope, bool is_first) {
+  Steps *steps = scope->device->steps;
+  if (is_first) go_idle(steps);
+  steps->is_updated = false;
+  steps->is_updating = true;
+}
+
+bool steps_end_update(const Scope *scope) {
+  Steps *steps = scope->device->steps;
+  steps->is_updating = false;
+  if (!steps->end.sequence || scope->is_spmd) return false;
+  extend(scope, CUT_OPTIMIZER);
+  set_deadline(steps, scope->device->next_sequence);
+  steps->is_updated = true;
+  return true;
+}
