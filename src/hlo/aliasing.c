@@ -65,14 +65,15 @@ void note_dependencies(Builder *b, Instr *instr) {
 // first, which frees the weight's gradient, and must then copy the weight. So the update is made to wait. It waits for
 // a later value that lies in memory anyway, since a barrier on the product itself would keep that from being fused.
 static void overwrite_after_reading(Builder *b, Instr *weight) {
-  Instr *update = weight->last_user, *reader = weight->reader;
+  Instr *seen = weight->seen_as ? weight->seen_as : weight, *update = seen->last_user, *reader = weight->reader;
   Val awaited = reader->next_sum ? reader->next_sum : reader->next_operand;
   // Only an older value is sure not to depend on the update.
   if (!awaited || awaited->instr->age >= update->age) return;
   Val later = v_barrier(b, VALS(weight->results.items[0], awaited)).items[0];
+  if (seen != weight) later = v_permute(b, later, seen->permutation);
   Val *operands = SCRATCH(b, Val, update->operands.count);
   for (int i = 0; i < update->operands.count; i++)
-    operands[i] = update->operands.items[i]->instr == weight ? later : update->operands.items[i];
+    operands[i] = update->operands.items[i]->instr == seen ? later : update->operands.items[i];
   update->operands.items = operands;
 }
 

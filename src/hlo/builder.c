@@ -19,6 +19,7 @@ void builder_destroy(Builder *b) {
   VECTOR_FREE(b->sizes);
   VECTOR_FREE(b->varying_dims);
   VECTOR_FREE(b->guards);
+  VECTOR_FREE(b->body);
   VECTOR_FREE(b->parameters);
   VECTOR_FREE(b->bindings);
   VECTOR_FREE(b->checks);
@@ -296,7 +297,10 @@ Vals builder_emit_instruction(Builder *b, const Instruction *instruction) {
     instr->older = b->region->newest;
     b->region->newest = instr;
   }
-  if (!b->region) note_dependencies(b, instr);
+  if (!b->region) {
+    VECTOR_PUSH(b->body, instr);
+    note_dependencies(b, instr);
+  }
   map_put(&b->interned, key, instr);
   return instr->results;
 }
@@ -304,6 +308,13 @@ Vals builder_emit_instruction(Builder *b, const Instruction *instruction) {
 Val builder_emit(Builder *b, const char *name, DType dtype, Shape shape, Vals operands, const char *attributes) {
   Instruction instruction = {name, attributes, operands, .result_count = 1, .results = &(Type){dtype, shape}};
   return builder_emit_instruction(b, &instruction).items[0];
+}
+
+Val builder_emit_elementwise(Builder *b, const char *name, DType dtype, Shape shape, Vals operands,
+                             const char *attributes) {
+  Val result = builder_emit(b, name, dtype, shape, operands, attributes);
+  if (!b->error) result->instr->is_elementwise = true;
+  return result;
 }
 
 Val builder_emit_tuple(Builder *b, Instruction instruction) {

@@ -130,6 +130,9 @@ typedef struct {
 Vals builder_emit_instruction(Builder *b, const Instruction *instruction);
 // The usual case: one result and no region.
 Val builder_emit(Builder *b, const char *name, DType dtype, Shape shape, Vals operands, const char *attributes);
+// The same for one whose operands all have the shape of its result, and which treats each element alike.
+Val builder_emit_elementwise(Builder *b, const char *name, DType dtype, Shape shape, Vals operands,
+                             const char *attributes);
 
 // One whose only result is an XLA tuple of the given results. Only another instruction or a function can take that.
 Val builder_emit_tuple(Builder *b, Instruction instruction);

@@ -1,6 +1,7 @@
 // contract.c: matrix products and their generalization.
 #include <string.h>
 
+#include "hlo/layout.h"
 #include "hlo/v.h"
 
 static Precision precision_for(Builder *b, DType dtype) {
@@ -36,7 +37,7 @@ Val v_round_for_products(Builder *b, Val x) {
     return v_complex(b, v_round_for_products(b, v_real(b, x)), v_round_for_products(b, v_imag(b, x)));
   const char *format =
       builder_format(b, "exponent_bits = 8 : i32, mantissa_bits = %d : i32", precision == PRECISION_HIGH ? 15 : 7);
-  return builder_emit(b, "stablehlo.reduce_precision", DTYPE_F32, val_shape(x), VALS(x), format);
+  return builder_emit_elementwise(b, "stablehlo.reduce_precision", DTYPE_F32, val_shape(x), VALS(x), format);
 }
 
 // Pairs of dimensions, one of each operand.
@@ -95,6 +96,13 @@ static DType operand_dtype(Val x, Val y) {
 
 static DType sum_dtype(Val x, Val y) { return dtype_compute(operand_dtype(x, y)); }
 
+// Kernels for bf16 multiply pairs of neighbours along the summed dimension, and so want that innermost. The others want
+// it outermost, as JAX's models keep it, and would otherwise repack the matrix for each product.
+static void want_for_product(Builder *b, Val matrix, int summed) {
+  int outer = val_dtype(matrix) == DTYPE_BF16 ? 1 - summed : summed;
+  val_want_order(b, matrix, (int64_t[]){outer, 1 - outer}, READER_PRODUCT);
+}
+
 // The result's dimensions are the batch ones, then the free ones of x, then those of y.
 static Val contract(Builder *b, Val x, Val y, const Pairs *batch, const Pairs *summed, DType result, bool precisely) {
   DType dtype = operand_dtype(x, y), given = product_dtype(b, dtype, result);
@@ -113,6 +121,7 @@ static Val contract(Builder *b, Val x, Val y, const Pairs *batch, const Pairs *s
   // XLA would make this a multiply too, but one without its fences.
   if (dtype_in(dtype, INEXACT) && has_one_term(b, x, summed))
     return v_cast(b, multiply_and_sum(b, v_widen(b, x), v_widen(b, y), batch, summed), result);
+  if (val_rank(y) == 2 && summed->count == 1 && !batch->count) want_for_product(b, y, (int)summed->y[0]);
   // Both sides are masked, since zero times garbage may be NaN.
   x = v_mask(b, x, summed->x_set, v_like(b, x, 0));
   y = v_mask(b, y, summed->y_set, v_like(b, y, 0));

@@ -2,7 +2,7 @@
 #include "hlo/v.h"
 
 static Val emit_map(Builder *b, const char *name, DType dtype, Val x) {
-  return builder_emit(b, name, dtype, val_shape(x), VALS(x), NULL);
+  return builder_emit_elementwise(b, name, dtype, val_shape(x), VALS(x), NULL);
 }
 
 Val v_cast(Builder *b, Val x, DType dtype) {
@@ -30,6 +30,7 @@ Val v_bitcast(Builder *b, Val x, DType dtype) {
   if (val_dtype(x) == dtype) return x;
   int from_size = dtype_size(val_dtype(x)), to_size = dtype_size(dtype);
   if (to_size > from_size && val_rank(x)) x = v_unpad(b, x, DIM_BIT(val_rank(x) - 1));
+  if (to_size == from_size) return emit_map(b, "stablehlo.bitcast_convert", dtype, x);
   Shape shape = val_shape(x);
   if (to_size < from_size) shape = shape_append(b, shape, size_const(b, from_size / to_size));
   if (to_size > from_size && shape.rank) shape.rank--;
@@ -50,7 +51,7 @@ static Val emit_pair(Builder *b, const char *name, DType dtype, Val x, Val y, co
   Shape shape = shape_broadcast(b, val_shape(x), val_shape(y));
   x = v_expand(b, v_cast(b, x, common), shape);
   y = v_expand(b, v_cast(b, y, common), shape);
-  return builder_emit(b, name, dtype == DTYPE_NONE ? common : dtype, shape, VALS(x, y), attributes);
+  return builder_emit_elementwise(b, name, dtype == DTYPE_NONE ? common : dtype, shape, VALS(x, y), attributes);
 }
 
 Val v_unary(Builder *b, const char *name, Val x) { return emit_map(b, name, val_dtype(x), x); }
@@ -151,7 +152,7 @@ Val v_select(Builder *b, Val condition, Val on_true, Val on_false) {
   condition = v_expand(b, v_cast(b, condition, DTYPE_BOOL), shape);
   on_true = v_expand(b, v_cast(b, on_true, dtype), shape);
   on_false = v_expand(b, v_cast(b, on_false, dtype), shape);
-  return builder_emit(b, "stablehlo.select", dtype, shape, VALS(condition, on_true, on_false), NULL);
+  return builder_emit_elementwise(b, "stablehlo.select", dtype, shape, VALS(condition, on_true, on_false), NULL);
 }
 
 Val v_keep(Builder *b, Val condition, Val x) { return v_select(b, condition, x, v_like(b, x, 0)); }

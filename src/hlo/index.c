@@ -1,4 +1,5 @@
 // index.c: gathers, scatters, and the checks on their indices.
+#include "hlo/layout.h"
 #include "hlo/v.h"
 
 void v_check(Builder *b, Val holds, ErrorKind kind, const char *message) {
@@ -72,6 +73,7 @@ Val v_gather(Builder *b, Val x, DimSet dims, Vals indices) {
   // XLA would read a filled tensor as it does any other.
   Val fill = val_source(x, "stablehlo.broadcast_in_dim");
   if (fill && val_rank(fill) == 0) return v_expand(b, fill, plan.gathered);
+  val_want_order(b, x, NULL, READER_LOOKUP);
   int64_t sizes[MAX_RANK];
   for (int d = 0; d < val_rank(x); d++) sizes[d] = dims_have(dims, d) ? 1 : val_extent(b, x, d);
   const char *attributes = builder_format(

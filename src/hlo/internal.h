@@ -7,6 +7,7 @@
 #include "hlo/builder.h"
 #include "hlo/collective.h"
 #include "hlo/fence.h"
+#include "hlo/layout.h"
 
 typedef enum {
   SIZE_CONSTANT,
@@ -91,6 +92,22 @@ struct Instr {
   Vals members;     // if its result is an XLA tuple, values of the types within that
   bool is_listed;   // by move_as_bits
   bool moves_bits;  // its narrow floats are printed as unsigned integers
+
+  // The rest is for layout.c.
+  bool is_elementwise;
+  const int64_t *permutation, *places;  // the attribute of a transpose, and that of a broadcast
+  const int64_t *suggested;
+  // Of a parameter: the transpose that gives its dimensions PyTorch's order, if it needs one, and what a reader wants.
+  Instr *seen_as;
+  Reader wanted_by;
+  const int64_t *wanted;
+  // Joined instructions form a tree, whose root has their order and the claim to that.
+  Instr *leader;
+  const int64_t *chosen;
+  int claim;
+  // Its result in the order that was last asked for.
+  Val reordered;
+  const int64_t *reordered_as;
 };
 
 struct Builder {
@@ -112,6 +129,8 @@ struct Builder {
 
   Region *region;
   int emitted;
+  VECTOR(Instr *) body;  // the function's own instructions, oldest first
+  bool has_orders;       // some value may not be row-major
   VECTOR(Val) parameters;
   struct ValInfo *words;  // the parameter that holds every run-time scalar
   int word_count;
@@ -146,6 +165,11 @@ enum { INTERNED_SIZE = 1, INTERNED_GUARD, INTERNED_INSTR, INTERNED_BINDING };
 void note_dependencies(Builder *b, Instr *instr);
 // Sets the parameters' heirs, and keeps each from being overwritten before its last product has read it.
 void pair_donors(Builder *b, Vals results);
+
+// Orders of dimensions (layout.c).
+
+// Rewrites the finished function in the orders that have been chosen. Returns its new results.
+Vals rewrite_in_orders(Builder *b, Vals results);
 
 // Narrow floats that are only moved (bits.c).
 

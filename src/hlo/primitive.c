@@ -1,5 +1,6 @@
 #include "hlo/primitive.h"
 
+#include "hlo/internal.h"
 #include "hlo/v.h"
 
 // An attribute that has value at dim and rest elsewhere.
@@ -59,7 +60,11 @@ Val hlo_dynamic_update_slice(Builder *b, Val x, int dim, Val start, Val update) 
 
 Val hlo_broadcast(Builder *b, Val x, const int64_t *places, Shape shape) {
   const char *attributes = builder_format(b, "broadcast_dimensions = %s", builder_array(b, val_rank(x), places));
-  return builder_emit(b, "stablehlo.broadcast_in_dim", val_dtype(x), shape, VALS(x), attributes);
+  Val result = builder_emit(b, "stablehlo.broadcast_in_dim", val_dtype(x), shape, VALS(x), attributes);
+  int64_t *kept = SCRATCH(b, int64_t, val_rank(x) + 1);
+  for (int d = 0; d < val_rank(x); d++) kept[d] = places[d];
+  if (result->instr) result->instr->places = kept;
+  return result;
 }
 
 Val hlo_reshape(Builder *b, Val x, Shape shape) {

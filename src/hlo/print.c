@@ -164,7 +164,7 @@ static void print_module_name(const char *name, Text *out) {
 
 void builder_print(Builder *b, const char *name, Vals results, Text *out) {
   pair_donors(b, results);
-  results = move_as_bits(b, results);
+  results = move_as_bits(b, rewrite_in_orders(b, results));
   Val *returned = SCRATCH(b, Val, results.count + 1);
   for (int i = 0; i < results.count; i++) returned[i] = results.items[i];
   if (b->checks.count) returned[results.count++] = b->status;

@@ -124,6 +124,7 @@ Val v_permute(Builder *b, Val x, const int64_t *order) {
   const char *attributes = builder_format(b, "permutation = %s", builder_array(b, shape.rank, order));
   struct ValInfo permuted = *builder_emit(b, "stablehlo.transpose", val_dtype(x), shape, VALS(x), attributes);
   permuted.moved = moved;
+  if (permuted.instr) permuted.instr->permutation = arena_copy(&b->arena, order, (size_t)shape.rank * sizeof *order);
   return arena_copy(&b->arena, &permuted, sizeof permuted);
 }
 

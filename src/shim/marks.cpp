@@ -45,6 +45,12 @@ void mark_dims(const at::Tensor &tensor, DimSet varying, DimSet fixed) {
   marks = {(marks.varying & ~fixed) | varying, (marks.fixed & ~varying) | fixed};
 }
 
+void mark_parameter(const at::Tensor &tensor) {
+  bool is_ours =
+      tensor.is_privateuseone() && tensor.has_storage() && !tensor.unsafeGetTensorImpl()->is_python_dispatch();
+  if (Storage *storage = is_ours ? storage_behind(tensor.storage()) : nullptr) storage_mark_parameter(storage);
+}
+
 DimMarks marks_of(const at::Tensor &host) {
   MarkedTensors &all = marked_tensors();
   std::lock_guard lock(all.mutex);

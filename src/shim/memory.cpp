@@ -117,6 +117,10 @@ DType core_dtype(at::ScalarType type) {
 
 at::ScalarType scalar_type(DType dtype) { return kScalarTypes[dtype]; }
 
+Storage *storage_behind(const c10::Storage &storage) {
+  return storage.data_ptr().cast_context<Storage>(delete_storage);
+}
+
 Tensor core_tensor(const at::TensorBase &tensor) {
   TORCH_CHECK(tensor.is_privateuseone(),
               "Expected all tensors to be on the same device, but found at least two devices, ", kDevice, " and ",

@@ -260,6 +260,7 @@ PYBIND11_MODULE(_C, m) {
       "upload",
       [](const at::Tensor &to, const at::Tensor &from, DimSet padded) { upload(to, from, {padded, ~padded, 0, true}); },
       Waits());
+  m.def("mark_parameter", mark_parameter);
   m.def("mark_dims", mark_dims, Waits());
   m.def("set_buckets", set_buckets, Waits());
   m.attr("NO_BUCKETS") = static_cast<int>(NO_BUCKETS);

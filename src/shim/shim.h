@@ -83,6 +83,8 @@ c10::Allocator *device_allocator();
 DType core_dtype(at::ScalarType type);
 at::ScalarType scalar_type(DType dtype);
 Tensor core_tensor(const at::TensorBase &tensor);
+// Null for a slice of a storage, or one of another device.
+Storage *storage_behind(const c10::Storage &storage);
 void resize_storage(const c10::Storage &storage, size_t bytes);
 // Takes the storage.
 at::Tensor wrap(Storage *storage, const View &view);
@@ -132,6 +134,8 @@ void upload(const at::Tensor &to, const at::Tensor &from, DimMarks marks);
 
 // For a tensor on the CPU this does not start the device.
 void mark_dims(const at::Tensor &tensor, DimSet varying, DimSet fixed);
+// Does nothing to a tensor that holds no storage of the device.
+void mark_parameter(const at::Tensor &tensor);
 DimMarks marks_of(const at::Tensor &host);
 
 // registry.cpp

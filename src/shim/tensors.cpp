@@ -167,10 +167,12 @@ at::Tensor copy_from_and_resize(const at::Tensor &source, const at::Tensor &to) 
 }
 
 // Without this, Module.to would replace each parameter, which unties weights and orphans the optimizer.
+// Little else asks, so this also shows which tensors are parameters.
 bool can_share_data(const at::Tensor &self, const at::Tensor &from) {
   auto is_plain = [](const at::Tensor &t) {
     return (t.is_cpu() || t.is_privateuseone()) && t.layout() == at::kStrided && !t.is_quantized() && !t.is_nested();
   };
+  if (is_plain(self) && is_plain(from)) mark_parameter(from);
   return (is_plain(self) && is_plain(from)) ||
          self.unsafeGetTensorImpl()->has_compatible_shallow_copy_type(from.key_set());
 }

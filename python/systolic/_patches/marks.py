@@ -35,3 +35,13 @@ def _tell(tensor: Any, index: Any, varies: bool) -> None:
     indices = range(rank) if index is None else [index] if isinstance(index, int) else index
     dims = sum({1 << (each % rank) for each in indices if -rank <= each < rank})
     _C.mark_dims(tensor, dims if varies else 0, 0 if varies else dims)
+
+
+def follow_parameters(module: Any) -> None:
+    """For those that are made on the device or loaded there. The shim sees the ones that `Module.to` brings."""
+
+    def mark(_owner: object, _name: str, parameter: torch.Tensor | None) -> None:
+        if not torch.compiler.is_compiling() and isinstance(parameter, torch.Tensor):
+            _C.mark_parameter(parameter)
+
+    module.register_module_parameter_registration_hook(mark)

@@ -157,6 +157,13 @@ _OF_PYTORCH = (
         When.STARTED,
     ),
     Patch(
+        "marks:follow_parameters",
+        ("torch.nn.modules.module:register_module_parameter_registration_hook",),
+        "A module's parameters are kept in the order of dimensions that their products want",
+        _TORCH,
+        When.STARTED,
+    ),
+    Patch(
         "functionalization:replace_inverses",
         ("torch.library:get_kernel",),
         "Traced writes through unfold, expand and as_strided would lose elements",

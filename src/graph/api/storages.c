@@ -48,6 +48,14 @@ void storage_suggest_shape(Storage *storage, const View *view) {
   device_unlock(storage->device);
 }
 
+void storage_mark_parameter(Storage *storage) {
+  if (device_is_forked(storage->device)) return;
+  device_lock(storage->device);
+  storage->is_parameter = true;
+  if (storage->value) storage->value->order.is_parameter = true;
+  device_unlock(storage->device);
+}
+
 int64_t storage_bytes(const Storage *storage) { return storage->bytes; }
 
 uintptr_t storage_address(const Storage *storage) { return storage->address; }

@@ -10,6 +10,8 @@ void storage_suggest_shape(Storage *storage, const View *view);
 // This never blocks, since PyTorch may free a tensor on a thread that holds the lock.
 void storage_destroy(Storage *storage);
 // The start of a range that no other live storage shares. It names no memory.
+// Says that it holds a parameter of a module, which is worth keeping in the order that its readers want.
+void storage_mark_parameter(Storage *storage);
 uintptr_t storage_address(const Storage *storage);
 int64_t storage_bytes(const Storage *storage);
 // Returns NULL if none does. This is slow.

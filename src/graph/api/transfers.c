@@ -20,6 +20,7 @@ static Error *plan_upload(Device *device, const Tensor *to, DimMarks marks, cons
   if (!memory_has_room_for(device, (*out)->shape->bytes - (*out)->shape->data_bytes))
     value_set_shape(*out, padded_shape_of_view(&to->view, NULL, order));
   (*out)->origin = padding.origin;
+  (*out)->order.is_pinned = order;
   return NULL;
 }
 

@@ -76,6 +76,8 @@ static Error *print(const Recording *recording, PrintForm form, const OfflineTar
   if (form != PRINT_LAUNCHED) TRY(check_captures(recording));
   if (form == PRINT_LAUNCHED && (!recording->block.plans.count || has_dataless_captures(recording))) return NULL;
   Subgraph subgraph = {block_retain_copy(&recording->block)};
+  if (form == PRINT_FOR_TPU || form == PRINT_LOCATED || form == PRINT_LAUNCHED) subgraph.orders = ORDERS_WITHIN;
+  if (form == PRINT_LAUNCHED && !recording_device_count(recording)) subgraph.orders = ORDERS_OF_OUTPUTS;
   if (form == PRINT_LAUNCHED) wire_as_cut(recording, &subgraph);
   for (int i = 0; form != PRINT_LAUNCHED && i < recording->block.input_count; i++)
     add_input(recording, i, form == PRINT_FOR_TPU || form == PRINT_LOCATED, &subgraph);

@@ -218,7 +218,8 @@ Error *recording_call(const Scope *scope, Recording *recording, const Tensor *ar
 
 // Makes the call, finds its program, and undoes the call. The old values are held, not referred to, so that they are
 // seen to be free for donation, as they will be.
-static Error *find_program(const Scope *scope, const Recording *recording, const Tensor *arguments, Program **program) {
+static Error *find_program(const Scope *scope, const Recording *recording, const Tensor *arguments, Moves *moves,
+                           Program **program) {
   int count = recording->parameters.count;
   Storage *saved = mem_zeroed((size_t)count * sizeof *saved);
   Storage **results = mem_zeroed((size_t)recording->results.count * sizeof(Storage *));
@@ -232,7 +233,7 @@ static Error *find_program(const Scope *scope, const Recording *recording, const
   Scope apart = *scope;
   apart.pass = PASS_NONE;
   Error *error = apply(&apart, recording, arguments, recording->block.numbers.items, results);
-  if (!error) error = cut_prepare(scope, CUT_RECORDING, program);
+  if (!error) error = cut_prepare(scope, CUT_RECORDING, moves, program);
   for (int i = 0; i < count; i++) {
     if (!recording->parameters.items[i].is_changed) continue;
     storage_set(arguments[i].storage, saved[i].value ? value_retain(saved[i].value) : NULL, saved[i].geometry);
@@ -251,7 +252,12 @@ Error *recording_compile(const Scope *scope, Recording *recording, const Tensor 
   // Padding releases the lock, and other threads' nodes must not become part of that program.
   cut_everything(scope, CUT_RECORDING);
   Program *program = NULL;
-  TRY(find_program(scope, recording, arguments, &program));
+  Moves moves = {0};
+  TRY(find_program(scope, recording, arguments, &moves, &program));
+  if (moves.count) {
+    cut_moves(&moves, scope->options);
+    TRY(find_program(scope, recording, arguments, NULL, &program));
+  }
   queue_run(scope->device);
   if (!program) return NULL;
   Error *error = waits ? wait_for_compile(scope->device, program->executable) : NULL;

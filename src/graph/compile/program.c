@@ -96,14 +96,9 @@ static Val lower_input(Lowerer *l, int input) {
   }
   for (int d = 0; d < padded->rank; d++) VECTOR_PUSH(l->numbers, size_is_const(shape.dims[d]) ? NULL : shape.dims[d]);
   l->dim_count += padded->rank;
-  int64_t order[MAX_RANK], places[MAX_RANK];
+  int64_t order[MAX_RANK];
   padded_shape_order(padded, order);
-  Shape stored = shape;
-  for (int i = 0; i < padded->rank; i++) {
-    stored.dims[i] = held.dims[order[i]];
-    places[order[i]] = i;
-  }
-  Val parameter = v_permute(b, builder_parameter(b, padded->dtype, stored, l->subgraph->donated.items[input]), places);
+  Val parameter = builder_parameter_in_order(b, padded->dtype, held, order, l->subgraph->donated.items[input]);
   return v_conform(b, parameter, shape);
 }
 
@@ -148,13 +143,25 @@ static Vals lower_outputs(Lowerer *l) {
   return (Vals){results.count, outputs};
 }
 
-static void keep_output(Builder *b, Program *program, int index, Val output) {
+// Returns the outputs as their buffers hold them, and sets each one's order.
+static Vals store_outputs(Builder *b, const Subgraph *subgraph, Vals outputs, const int64_t **orders) {
+  if (subgraph->orders != ORDERS_AS_WRITTEN) builder_choose_orders(b);
+  Val *stored = SCRATCH(b, Val, outputs.count);
+  for (int i = 0; i < outputs.count; i++) {
+    orders[i] = subgraph->orders == ORDERS_OF_OUTPUTS ? val_chosen_order(b, outputs.items[i]) : subgraph->output_order;
+    stored[i] = orders[i] ? v_permute(b, outputs.items[i], orders[i]) : outputs.items[i];
+  }
+  return (Vals){outputs.count, stored};
+}
+
+static void keep_output(Builder *b, Program *program, int index, Val output, const int64_t *order) {
   Factor factors[MAX_FACTORS + MAX_RANK];
   int ids[MAX_FACTORS + MAX_RANK], count = 0;
   for (int d = 0; d < val_rank(output); d++) {
     Size sizes[MAX_FACTORS];
     for (int i = 0, n = size_factors(b, val_size(b, output, d), sizes); i < n; i++, count++) {
-      factors[count] = (Factor){d, !size_is_const(sizes[i]), size_example(sizes[i]), size_extent(b, sizes[i])};
+      factors[count] = (Factor){order ? (int)order[d] : d, !size_is_const(sizes[i]), size_example(sizes[i]),
+                                size_extent(b, sizes[i])};
       ids[count] = size_id(sizes[i]);
     }
   }
@@ -162,7 +169,7 @@ static void keep_output(Builder *b, Program *program, int index, Val output) {
   program->output_sizes[index] = arena_copy(&program->arena, ids, (size_t)count * sizeof *ids);
 }
 
-static Program *keep_program(Builder *b, Vals outputs) {
+static Program *keep_program(Builder *b, Vals outputs, const int64_t *const *orders) {
   BuilderSummary summary = builder_summary(b);
   Program *program = mem_alloc(sizeof *program);
   *program = (Program){.references = 1,
@@ -176,7 +183,7 @@ static Program *keep_program(Builder *b, Vals outputs) {
   Arena *arena = &program->arena;
   program->output_shapes = ARENA_ARRAY(arena, PaddedShape *, outputs.count);
   program->output_sizes = ARENA_ARRAY(arena, int *, outputs.count);
-  for (int i = 0; i < outputs.count; i++) keep_output(b, program, i, outputs.items[i]);
+  for (int i = 0; i < outputs.count; i++) keep_output(b, program, i, outputs.items[i], orders[i]);
   program->bindings = arena_copy(arena, summary.bindings, (size_t)summary.binding_count * sizeof(Binding));
   program->checks = arena_copy(arena, summary.checks, (size_t)summary.check_count * sizeof(Check));
   for (Check *check = program->checks; check < program->checks + program->check_count; check++)
@@ -209,6 +216,14 @@ static bool uses_varying_sizes(const Program *program, const Subgraph *subgraph)
   return uses;
 }
 
+static void lowerer_destroy(Lowerer *l) {
+  map_destroy(&l->symbols_by_value, NULL);
+  map_destroy(&l->narrowest_by_value, NULL);
+  VECTOR_FREE(l->choices);
+  VECTOR_FREE(l->numbers);
+  builder_destroy(l->b);
+}
+
 Error *program_lower(const Subgraph *subgraph, const VaryingSizes *varying, SizePolicy *policy, Fingerprint family,
                      Target target, Program **out, Text *stablehlo) {
   const Composite *compiled = subgraph_compiled_graph(subgraph);
@@ -216,23 +231,29 @@ Error *program_lower(const Subgraph *subgraph, const VaryingSizes *varying, Size
   if (compiled) l.observation.bucket_size = compiled->options.bucket_size;
   if (varying && policy) builder_set_extent_chooser(l.b, choose_extent, &l);
   if (!varying) builder_fix_sizes(l.b);
-  Vals outputs = lower_outputs(&l);
+  const int64_t **orders = SCRATCH(l.b, const int64_t *, subgraph->block.outputs.count);
+  Vals outputs = store_outputs(l.b, subgraph, lower_outputs(&l), orders);
   Error *error = builder_take_error(l.b);
   if (!error) {
     builder_print(l.b, compiled ? compiled->options.module_name : NULL, outputs, stablehlo);
-    *out = keep_program(l.b, outputs);
+    *out = keep_program(l.b, outputs, orders);
     (*out)->ops = subgraph_distinct_ops(subgraph);
     keep_collectives(l.b, stablehlo, *out);
     (*out)->family = family;
     for (int i = 0; i < l.choices.count; i++) VECTOR_PUSH((*out)->choices, l.choices.items[i]);
     if (varying && uses_varying_sizes(*out, subgraph)) (*out)->formulas = size_formulas_create(l.b);
   }
-  map_destroy(&l.symbols_by_value, NULL);
-  map_destroy(&l.narrowest_by_value, NULL);
-  VECTOR_FREE(l.choices);
-  VECTOR_FREE(l.numbers);
-  builder_destroy(l.b);
+  lowerer_destroy(&l);
   return error;
+}
+
+void program_wanted_orders(const Subgraph *subgraph, Target target, int count, const int *inputs, WantedOrder *wanted) {
+  Lowerer l = {builder_create(target), subgraph};
+  builder_fix_sizes(l.b);
+  lower_outputs(&l);
+  for (int i = 0; i < count; i++)
+    wanted[i] = builder_failed(l.b) ? (WantedOrder){0} : builder_wanted_order(l.b, inputs[i]);
+  lowerer_destroy(&l);
 }
 
 Error *program_blame(const Program *program, Error *error) {

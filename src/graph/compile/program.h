@@ -8,6 +8,7 @@
 #include "graph/compile/scalars.h"
 #include "graph/core/subgraph.h"
 #include "graph/distributed/collective_launch.h"
+#include "hlo/layout.h"
 
 // A question that was put to the size policy when a program was lowered, and its answer.
 typedef struct {
@@ -51,6 +52,8 @@ typedef struct Program {
 // Without a policy, each dimension that needs an extent gets the wide bucket.
 MUST_USE Error *program_lower(const Subgraph *subgraph, const VaryingSizes *varying, SizePolicy *policy,
                               Fingerprint family, Target target, Program **out, Text *stablehlo);
+// Lowers the subgraph only to learn in which order it would read each of these inputs best.
+void program_wanted_orders(const Subgraph *subgraph, Target target, int count, const int *inputs, WantedOrder *wanted);
 // Adds the ops' names to the error of a compile or a run.
 MUST_USE Error *program_blame(const Program *program, Error *error);
 Program *program_retain(Program *program);

@@ -19,6 +19,7 @@ const char *cut_reason_name(CutReason reason) {
       [CUT_SPMD] = "spmd_safe",
       [CUT_RESIZE] = "resize_()",
       [CUT_JOIN] = "join_in_pieces",
+      [CUT_LAYOUT] = "weight_layout",
   };
   return names[reason];
 }

@@ -58,6 +58,7 @@ typedef enum {
   CUT_SPMD,
   CUT_RESIZE,
   CUT_JOIN,
+  CUT_LAYOUT,
 } CutReason;
 // The name by which torch.tpu.explain() shows it.
 const char *cut_reason_name(CutReason reason);

@@ -60,6 +60,10 @@ void storage_set(Storage *storage, Value *value, Geometry *geometry) {
   storage->is_counted = false;
   if (storage->value && value && storage->value != value)
     storage->value->overwritten_at = storage->device->next_sequence;
+  if (storage->is_parameter && value && !value->order.is_parameter) {
+    OrderHistory earlier = storage->value ? storage->value->order : (OrderHistory){0};
+    value->order = (OrderHistory){true, earlier.is_pinned || value->order.is_pinned, earlier.moves};
+  }
   value_release(storage->value);
   geometry_release(storage->geometry);
   storage->value = value;

@@ -14,7 +14,8 @@ struct Storage {
   int64_t recorder;    // see recorder_id
   Device *device;
   int other_owners;  // all but one, among its c10::Storage and the captured graphs that use it
-  bool is_counted;   // against the device's memory, as an unwritten storage is
+  bool is_parameter;
+  bool is_counted;  // against the device's memory, as an unwritten storage is
   uintptr_t address;
   Storage *lower, *higher;  // by address
   Storage *next_destroyed;

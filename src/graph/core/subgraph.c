@@ -59,6 +59,8 @@ static void count_undos_as_uses(const Subgraph *subgraph, const Node *node) {
 void subgraph_fill(Device *device, Subgraph *subgraph, int input_count, Value *const *inputs, const NodeVector *nodes) {
   block_clear(&subgraph->block);
   subgraph->inputs.count = subgraph->donated.count = 0;
+  subgraph->orders = ORDERS_WITHIN;
+  subgraph->output_order = NULL;
   subgraph->mark = ++device->last_mark;
   for (int i = 0; i < input_count; i++) subgraph_operand_for(subgraph, inputs[i]);
   for (int n = 0; n < nodes->count; n++) {
@@ -86,6 +88,8 @@ void subgraph_add_output(Subgraph *subgraph, Value *value) {
 void subgraph_seal(Subgraph *subgraph, int64_t donates_after) {
   Hasher hash = {0};
   block_hash_structure(&subgraph->block, &hash);
+  hash_int(&hash, subgraph->orders);
+  if (subgraph->output_order) hash_ints(&hash, subgraph->output_order, subgraph->inputs.items[0]->shape->rank);
   for (int i = 0; i < subgraph->inputs.count; i++) {
     const Value *input = subgraph->inputs.items[i];
     bool donated = input->overwritten_at > donates_after && input->references == input->uses;

@@ -9,11 +9,20 @@
 
 typedef VECTOR(Node *) NodeVector;
 
+// How far its program may choose the order of dimensions; see hlo/layout.h.
+typedef enum {
+  ORDERS_AS_WRITTEN,
+  ORDERS_WITHIN,  // Its outputs are row-major, or in the order that is given.
+  ORDERS_OF_OUTPUTS,
+} OrderFreedom;
+
 // It starts as all zeros, and owns none of the plans and values that it points to.
 typedef struct {
   Block block;
   ValueVector inputs;
   VECTOR(bool) donated;
+  OrderFreedom orders;
+  const int64_t *output_order;  // for a copy of its one input, or NULL
   int64_t mark;
   Fingerprint structure;
 } Subgraph;

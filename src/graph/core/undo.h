@@ -12,6 +12,11 @@ void storage_overwrite(Storage *storage, Value *value, Geometry *geometry);
 // latest write. Returns false if it has had no good value, or a program has taken that one's buffer.
 bool storage_restore(Storage *storage, int64_t *writer);
 
+// Whether only storages and pending nodes refer to the value, so that another can take its place.
+bool value_can_be_replaced(const Value *value);
+// Puts an equal value, which is queued, in its place. If that fails, the storages get the old one back.
+void value_replace(Value *old, Value *equal);
+
 // The bytes that forgetting the value's Undos would free.
 int64_t undo_kept_bytes(const Value *value);
 // Forgets those that keep such bytes.

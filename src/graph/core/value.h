@@ -24,6 +24,14 @@
 typedef struct Node Node;
 typedef struct Undo Undo;
 
+// What decides whether a value may be moved into another order of dimensions; see compile/orders.h.
+typedef struct {
+  bool is_parameter;  // of a module. Such a value passes all but its launches on to its storage's next one
+  bool is_pinned;     // it stays in the order that it has
+  uint8_t moves;      // of it and the values before it
+  uint8_t launches;   // that have read it, up to a limit
+} OrderHistory;
+
 typedef struct Value {
   Device *device;
   // References decide what a program returns and what it may overwrite. Holds, which queued launches and transfers
@@ -41,6 +49,7 @@ typedef struct Value {
   // When a storage gives it up for a newer value, it is worth donating. This is the next node's sequence then, or 0.
   int64_t overwritten_at;
   Origin origin;
+  OrderHistory order;
   bool is_donated;   // a program has taken its buffer
   bool is_budgeted;  // the size policy counts its padding
 

@@ -24,7 +24,8 @@ struct Steps {
   bool is_begun, is_updating, is_updated, recomputes;
   atomic_bool defers_ops;
   int64_t first_sequence;  // of the forward pass, or 0
-  int64_t last_length;     // in nodes, of the last two passes; 0 if the next should not be postponed
+  int64_t op_count;        // since then, with those within compiled graphs
+  int64_t last_length;     // in ops, of the last two passes; 0 if the next should not be postponed
   int64_t deadline;        // the sequence number at which to stop waiting
 
   // The signatures hash the nodes of this backward pass, those before `end`, and those after it.
@@ -77,7 +78,9 @@ void steps_note_node(const Scope *scope, const Plan *plan, int64_t result_bytes)
     steps->backward_signature = followed_by(steps->backward_signature, plan->structure.low);
   steps->recomputes |= scope->pass == PASS_RECOMPUTED;
   if (steps->is_begun) steps->later_signature = followed_by(steps->later_signature, plan->structure.low);
-  if (steps->first_sequence) steps->result_bytes += result_bytes;
+  if (!steps->first_sequence) return;
+  steps->result_bytes += result_bytes;
+  steps->op_count += plan->op_count;
 }
 
 static void cut_postponed(Steps *steps, int64_t limit, bool drops) {
@@ -146,7 +149,10 @@ static void set_deadline(Steps *steps, int64_t now) { steps->deadline = now + 2 
 // Where ranks must cut alike, no rank's own history may decide.
 static void begin(const Scope *scope, int64_t first_sequence) {
   Steps *steps = scope->device->steps;
-  if (!steps->first_sequence) steps->first_sequence = first_sequence;
+  if (!steps->first_sequence) {
+    steps->first_sequence = first_sequence;
+    steps->op_count = steps->result_bytes = 0;
+  }
   if (steps->is_begun || !steps->last_length || scope->is_spmd || scope->mode == MODE_DEBUG) return;
   steps->is_begun = true;
   steps->is_updating = false;
@@ -206,12 +212,12 @@ bool steps_end_backward(const Scope *scope) {
   Steps *steps = device->steps;
   // The backward pass before this one was followed by no optimizer, as when gradients are accumulated.
   cut_repeated(steps);
-  steps->need = device->stats.bytes.current + steps->result_bytes;
+  steps->need = device->stats.bytes.current + (steps->first_sequence ? steps->result_bytes : 0);
   // In one program with the forward pass, XLA would keep the activations rather than compute them again.
   bool repeats = history_add(&steps->backward_passes, steps->backward_signature) && !steps->recomputes;
-  int64_t length = steps->first_sequence ? device->next_sequence - steps->first_sequence : 0;
-  steps->last_length = steps->recomputes || length > MOST_PENDING_NODES ? 0 : length;
-  steps->backward_signature = steps->first_sequence = steps->result_bytes = 0;
+  bool is_short = steps->first_sequence && device->next_sequence - steps->first_sequence < MOST_PENDING_NODES;
+  steps->last_length = is_short && !steps->recomputes ? steps->op_count : 0;
+  steps->backward_signature = steps->first_sequence = 0;
   steps->recomputes = steps->is_updating = false;
   if (!steps->is_begun || !repeats || scope->is_spmd || !is_sure_of_room(device)) {
     go_idle(steps);

@@ -2,6 +2,8 @@
 
 #include "graph/compile/describe.h"
 #include "graph/compile/program_cache.h"
+#include "graph/core/memory.h"
+#include "graph/core/undo.h"
 #include "graph/exec/lists.h"
 #include "graph/exec/queue.h"
 #include "pjrt/check.h"
@@ -17,6 +19,7 @@ struct CutScratch {
   Subgraph subgraph;
   ListOps list_ops;
   Map list_uses;
+  OrderCache orders;
   CutReason last_reason;
 };
 
@@ -27,6 +30,7 @@ void cut_scratch_destroy(CutScratch *scratch) {
   VECTOR_FREE(scratch->outputs);
   VECTOR_FREE(scratch->list_ops);
   map_destroy(&scratch->list_uses, free);
+  order_cache_clear(&scratch->orders);
   subgraph_destroy(&scratch->subgraph);
   free(scratch);
 }
@@ -101,12 +105,14 @@ static bool try_launch(Device *device, const NodeVector *cut, const ProgramReque
   return true;
 }
 
-// Launches the nodes while leaving them pending, for a new value that equals the given one.
-static Value *launch_copy(Device *device, const NodeVector *needed, Value *value, const ProgramRequest *request) {
+// Launches the nodes while leaving them pending, for a new value that equals the given one, in the order.
+static Value *launch_copy(Device *device, const NodeVector *needed, Value *value, const int64_t *order,
+                          const ProgramRequest *request) {
   Subgraph *subgraph = &device->cut_scratch->subgraph;
   ValueVector *outputs = &device->cut_scratch->outputs;
   subgraph_fill(device, subgraph, 0, NULL, needed);
   subgraph_add_output(subgraph, value);
+  subgraph->output_order = order;
   subgraph_seal(subgraph, INT64_MAX);
   Value *copy = value_create(device, NULL, NULL);
   outputs->count = 0;
@@ -117,6 +123,28 @@ static Value *launch_copy(Device *device, const NodeVector *needed, Value *value
   value_fail(copy, failure);
   failure_release(failure);
   return copy;
+}
+
+// The old value is pinned, so that a move that fails, or finds no room, is not tried at every step.
+static void move(Value *old, const WantedOrder *to, const CompileOptions *options) {
+  Device *device = old->device;
+  OrderHistory history = {old->order.is_parameter, old->order.is_pinned,
+                          old->order.moves + (old->order.moves < UINT8_MAX)};
+  old->order.is_pinned = true;
+  if (!memory_has_room_for(device, old->shape->bytes) || !value_can_be_replaced(old)) return;
+  ProgramRequest request = {options, CUT_LAYOUT, .must_be_unpadded = true};
+  Value *moved = launch_copy(device, &(NodeVector){0}, old, to->is_row_major ? NULL : to->order, &request);
+  moved->order = history;
+  if (!moved->failure) value_replace(old, moved);
+  value_release(moved);
+}
+
+void cut_moves(Moves *moves, const CompileOptions *options) {
+  for (const Move *each = moves->items; each < moves->items + moves->count; each++) {
+    move(each->value, &each->to, options);
+    value_unhold(each->value);
+  }
+  VECTOR_FREE(*moves);
 }
 
 static void fail_node(Device *device, Node *node, Failure *failure) {
@@ -163,7 +191,7 @@ static void make_inputs_plain(Device *device, const NodeVector *cut, const Compi
   }
   for (int i = 0; i < odd.count; i++) {
     ProgramRequest request = {options, CUT_COLLECTIVE, .must_be_unpadded = true};
-    replace_input(cut, odd.items[i], launch_copy(device, &(NodeVector){0}, odd.items[i], &request));
+    replace_input(cut, odd.items[i], launch_copy(device, &(NodeVector){0}, odd.items[i], NULL, &request));
   }
   values_release(&odd);
 }
@@ -175,8 +203,15 @@ static bool flatten(Device *device, const NodeVector *cut, const CompileOptions 
   if (is_shared) make_inputs_plain(device, cut, options);
   subgraph_fill(device, subgraph, 0, NULL, cut);
   choose_outputs(device, cut);
+  if (!is_shared) subgraph->orders = ORDERS_OF_OUTPUTS;
   subgraph_seal(subgraph, is_shared ? cut->items[0]->sequence : 0);
   return is_shared;
+}
+
+// A rank's own history must not shape a program that all share.
+static void choose_moves(Device *device, bool is_shared, Moves *moves) {
+  CutScratch *scratch = device->cut_scratch;
+  if (!is_shared) orders_choose_moves(&scratch->orders, &scratch->subgraph, device->settings.target, moves);
 }
 
 // Oldest first, so that no node is freed as dead before its own turn. The outputs have no padding, as those of the
@@ -204,6 +239,12 @@ static void launch_one_by_one(Device *device, const NodeVector *cut, const Compi
 static bool cut_together(const NodeVector *cut, const Scope *scope, CutReason reason, bool is_step) {
   Device *device = scope->device;
   bool is_shared = flatten(device, cut, scope->options);
+  Moves moves = {0};
+  choose_moves(device, is_shared, &moves);
+  if (moves.count) {
+    cut_moves(&moves, scope->options);
+    flatten(device, cut, scope->options);
+  }
   ProgramRequest request = {scope->options, reason, .is_step = is_step};
   if (!scope->is_deterministic && !check_is_enabled() && !is_shared) {
     if (is_step) request.can_bypass = is_long_step;
@@ -331,7 +372,7 @@ Value *cut_for(Value *value, const Scope *scope, CutReason reason) {
     nodes->count = 0;
     cut_before(INT64_MAX, scope, reason);
   } else if (scope->is_spmd) {
-    Value *copy = launch_copy(device, nodes, value, &(ProgramRequest){scope->options, reason});
+    Value *copy = launch_copy(device, nodes, value, NULL, &(ProgramRequest){scope->options, reason});
     nodes->count = 0;
     return copy;
   } else {
@@ -340,17 +381,18 @@ Value *cut_for(Value *value, const Scope *scope, CutReason reason) {
   return value_retain(value);
 }
 
-Error *cut_prepare(const Scope *scope, CutReason reason, Program **out) {
+Error *cut_prepare(const Scope *scope, CutReason reason, Moves *moves, Program **out) {
   Device *device = scope->device;
   Subgraph *subgraph = &device->cut_scratch->subgraph;
   NodeVector *nodes = &device->cut_scratch->nodes;
   *out = NULL;
   list_nodes_before(device, INT64_MAX);
   if (!nodes->count) return NULL;
-  flatten(device, nodes, scope->options);
+  bool is_shared = flatten(device, nodes, scope->options);
+  if (moves) choose_moves(device, is_shared, moves);
   for (int n = 0; n < nodes->count; n++) node_make_optional(nodes->items[n]);
   nodes->count = 0;
-  if (failure_among_inputs(subgraph)) return NULL;
+  if (failure_among_inputs(subgraph) || (moves && moves->count)) return NULL;
   BoundProgram bound;
   TRY(program_cache_get(device, subgraph, &(ProgramRequest){scope->options, reason}, &bound));
   *out = program_retain(bound.program);

@@ -140,6 +140,7 @@ void launch_deliver(Launch *launch) {
     node_forget_undos(launch->nodes[n]);
     node_free_queued(launch->nodes[n]);
   }
+  for (int i = 0; !launch->node_count && i < program->output_count; i++) value_forget_undos(launch->outputs[i]);
   for (int i = 0; i < program->output_count; i++) value_set_buffer(launch->outputs[i], launch->results[i]);
   let_go_of_outputs(launch);
   if (program->check_count)

@@ -3,6 +3,7 @@
 // Three products make up all of them: the correlation, and its transposes in the input and in the weight. A transposed
 // convolution is the second of these, so its gradients are the other two.
 #include "base/memory.h"
+#include "hlo/layout.h"
 #include "ops/nn/window.h"
 
 enum { BATCH, CHANNEL, SPATIAL };
@@ -44,6 +45,18 @@ static Val multiply_patches(Builder *b, const Product *p, Val x, Val kernel, Sha
   return v_merge(b, v_einsum(b, equations[w->rank - 1], x, kernel), CHANNEL, CHANNEL + 1);
 }
 
+// XLA's convolutions work in the orders that JAX's models use: [..., input channel, output channel] for the kernel, and
+// [batch, ..., channel] for the result.
+static void put_channels_last(Builder *b, Val kernel, Val result) {
+  int rank = val_rank(kernel);
+  int64_t of_kernel[SPATIAL + MAX_SPATIAL], of_result[SPATIAL + MAX_SPATIAL] = {BATCH};
+  for (int dim = SPATIAL; dim < rank; dim++) of_kernel[dim - SPATIAL] = of_result[dim - 1] = dim;
+  of_kernel[rank - 2] = of_result[rank - 1] = CHANNEL;
+  of_kernel[rank - 1] = 0;
+  val_want_order(b, kernel, of_kernel, READER_PRODUCT);
+  val_suggest_order(b, result, of_result);
+}
+
 // In the dtype of x or the compute dtype. The padding of every dimension that is summed over reads as zeros.
 static Val multiply(Builder *b, Product p, Val x, Val kernel, Shape shape) {
   DType dtype = val_dtype(x);
@@ -70,7 +83,9 @@ static Val multiply(Builder *b, Product p, Val x, Val kernel, Shape shape) {
   x = v_round_for_products(b, v_mask(b, x, ~DIM_BIT(BATCH), v_like(b, x, 0)));
   kernel = v_round_for_products(b, v_mask(b, kernel, ~DIM_BIT(0), v_like(b, x, 0)));
   DType result = product_dtype(b, dtype, p.is_wide ? dtype_compute(dtype) : dtype);
-  return builder_emit(b, "stablehlo.convolution", result, shape, VALS(x, kernel), attributes);
+  Val y = builder_emit(b, "stablehlo.convolution", result, shape, VALS(x, kernel), attributes);
+  put_channels_last(b, kernel, y);
+  return y;
 }
 
 typedef struct {
