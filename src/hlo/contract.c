@@ -1,6 +1,7 @@
 // contract.c: matrix products and their generalization.
 #include <string.h>
 
+#include "hlo/internal.h"
 #include "hlo/v.h"
 
 static Precision precision_for(Builder *b, DType dtype) {
@@ -95,6 +96,75 @@ static DType operand_dtype(Val x, Val y) {
 
 static DType sum_dtype(Val x, Val y) { return dtype_compute(operand_dtype(x, y)); }
 
+typedef struct {
+  Val x, y;
+  Pairs batch, summed;
+  DType dtype;  // of the result
+  Precision precision;
+  Shape shape;
+} Dot;
+
+static Val emit_dot(Builder *b, Dot dot) {
+  const char *attributes = builder_format(
+      b,
+      "dot_dimension_numbers = #stablehlo.dot<lhs_batching_dimensions = [%s], rhs_batching_dimensions = [%s], "
+      "lhs_contracting_dimensions = [%s], rhs_contracting_dimensions = [%s]>, %s",
+      builder_join(b, dot.batch.count, dot.batch.x), builder_join(b, dot.batch.count, dot.batch.y),
+      builder_join(b, dot.summed.count, dot.summed.x), builder_join(b, dot.summed.count, dot.summed.y),
+      precision_text(b, dot.precision));
+  return builder_emit(b, "stablehlo.dot_general", dot.dtype, dot.shape, VALS(dot.x, dot.y), attributes);
+}
+
+// Whether it is [batch, rows, terms] by [batch, terms, columns], or by the transpose of that.
+static bool is_plain(const Dot *dot) {
+  for (int i = 0; i < dot->batch.count; i++)
+    if (dot->batch.x[i] != i || dot->batch.y[i] != i) return false;
+  return dot->summed.count == 1 && dot->summed.x[0] == val_rank(dot->x) - 1 && val_rank(dot->y) == dot->batch.count + 2;
+}
+
+// XLA's CPU compiler widens a narrow float around its transpose, and then cannot fold that into the product.
+static void fold_right_transposes(Dot *dot) {
+  int first = dot->batch.count;
+  while (instr_is(dot->y->instr, "stablehlo.transpose") && dot->y->moved == dims_below(2) << first) {
+    dot->y = dot->y->instr->operands.items[0];
+    dot->summed.y[0] = 2 * first + 1 - dot->summed.y[0];
+  }
+}
+
+enum {
+  LEAST_NARROW_ELEMENTS = 1 << 14,  // in the right operand, below which widening it costs less than calling a library
+  MOST_FUSED_TERMS = 4095,          // up to which the CPU compiler widens a matrix within its product with a vector
+};
+
+// A dot whose result is wider than its operands, for a target without CAN_MULTIPLY_NARROW. The host plugin runs such a
+// dot in bf16 only if it is plain. It commits to that before it folds in the transposes of the left operand and of the
+// result, and would then fail at run time, so barriers keep those out. The operands of any other dot are widened.
+static Val emit_widening_dot(Builder *b, Dot dot) {
+  Dot wide = dot;
+  wide.x = v_cast(b, dot.x, dot.dtype);
+  wide.y = v_cast(b, dot.y, dot.dtype);
+  if (builder_failed(b) || val_dtype(dot.x) != DTYPE_BF16 || !is_plain(&dot)) return emit_dot(b, wide);
+  int first = dot.batch.count, last = dot.shape.rank - 1;
+  int64_t terms = val_extent(b, dot.x, val_rank(dot.x) - 1), columns = size_extent(b, dot.shape.dims[last]), rows = 1;
+  for (int d = first; d < last; d++) rows *= size_extent(b, dot.shape.dims[d]);
+  if (columns < 2 || terms * columns < LEAST_NARROW_ELEMENTS) return emit_dot(b, wide);
+  fold_right_transposes(&dot);
+
+  // One row goes to the compiler's own loop instead, which is quick only while it widens along the matrix's rows.
+  // Otherwise it is quicker to have the library multiply that row twice.
+  Shape shape = dot.shape;
+  if (rows <= 1) {
+    bool is_quick = dot.summed.y[0] == first + 1 && terms <= MOST_FUSED_TERMS;
+    if (is_quick || rows == 0 || shape.rank != 2 || first > 0 || !size_is(b, shape.dims[0], 1))
+      return emit_dot(b, wide);
+    dot.x = v_expand(b, dot.x, shape_with(val_shape(dot.x), 0, size_const(b, 2)));
+    dot.shape = shape_with(shape, 0, size_const(b, 2));
+  }
+  dot.x = v_barrier(b, VALS(dot.x)).items[0];
+  Val product = v_barrier(b, VALS(emit_dot(b, dot))).items[0];
+  return rows > 1 ? product : v_narrow(b, product, 0, 0, 1);
+}
+
 // The result's dimensions are the batch ones, then the free ones of x, then those of y.
 static Val contract(Builder *b, Val x, Val y, const Pairs *batch, const Pairs *summed, DType result, bool precisely) {
   DType dtype = operand_dtype(x, y), given = product_dtype(b, dtype, result);
@@ -116,23 +186,13 @@ static Val contract(Builder *b, Val x, Val y, const Pairs *batch, const Pairs *s
   // Both sides are masked, since zero times garbage may be NaN.
   x = v_mask(b, x, summed->x_set, v_like(b, x, 0));
   y = v_mask(b, y, summed->y_set, v_like(b, y, 0));
-  // For some layouts the host plugin cannot run a dot whose result is wider than its operands.
-  if ((dtype == DTYPE_BF16 || dtype == DTYPE_I8) && given != dtype && !builder_can(b, CAN_MULTIPLY_NARROW)) {
-    x = v_cast(b, x, given);
-    y = v_cast(b, y, given);
-  }
-  Shape shape = {0};
-  for (int i = 0; i < batch->count; i++) shape = shape_append(b, shape, val_size(b, x, (int)batch->x[i]));
-  shape = shape_concat(b, shape, shape_without(val_shape(x), batch->x_set | summed->x_set));
-  shape = shape_concat(b, shape, shape_without(val_shape(y), batch->y_set | summed->y_set));
-  const char *attributes = builder_format(
-      b,
-      "dot_dimension_numbers = #stablehlo.dot<lhs_batching_dimensions = [%s], rhs_batching_dimensions = [%s], "
-      "lhs_contracting_dimensions = [%s], rhs_contracting_dimensions = [%s]>, %s",
-      builder_join(b, batch->count, batch->x), builder_join(b, batch->count, batch->y),
-      builder_join(b, summed->count, summed->x), builder_join(b, summed->count, summed->y),
-      precision_text(b, precisely ? PRECISION_HIGHEST : precision_for(b, dtype)));
-  return v_cast(b, builder_emit(b, "stablehlo.dot_general", given, shape, VALS(x, y), attributes), result);
+  Dot dot = {x, y, *batch, *summed, given, precisely ? PRECISION_HIGHEST : precision_for(b, dtype)};
+  for (int i = 0; i < batch->count; i++) dot.shape = shape_append(b, dot.shape, val_size(b, x, (int)batch->x[i]));
+  dot.shape = shape_concat(b, dot.shape, shape_without(val_shape(x), batch->x_set | summed->x_set));
+  dot.shape = shape_concat(b, dot.shape, shape_without(val_shape(y), batch->y_set | summed->y_set));
+  bool widens = (dtype == DTYPE_BF16 || dtype == DTYPE_I8) && given != dtype;
+  return v_cast(b, widens && !builder_can(b, CAN_MULTIPLY_NARROW) ? emit_widening_dot(b, dot) : emit_dot(b, dot),
+                result);
 }
 
 Val v_ragged_dot(Builder *b, Val x, Val y, Val sizes) {
