@@ -40,6 +40,8 @@ typedef enum {
   CAN_FUSE_BIAS = 1 << 5,  // a bias that is added to a narrow convolution's result joins it before that is rounded
   // Slices and their kin keep every bit of a narrow float. Without this, buffers hold those as unsigned integers.
   CAN_MOVE_NARROW = 1 << 6,
+  // The maximum and minimum of floats are reduced in vectors. Without this they are reduced as integers.
+  CAN_REDUCE_FLOATS = 1 << 7,
 } Capability;
 
 // All that a lowering may know of where its program will run.

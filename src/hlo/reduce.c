@@ -55,7 +55,37 @@ Vals v_reduce_with(Builder *b, Vals operands, Vals identities, DimSet dims, Redu
                                                     types_of(b, operands, shape_without(shape, dims), 1)});
 }
 
+// Turns the bits of a float into an integer of the same order, and back.
+static Val flip_if_negative(Builder *b, Val bits) {
+  Val flipped = v_xor(b, bits, v_highest(b, val_dtype(bits)));
+  return v_select(b, v_lt(b, bits, v_like(b, bits, 0)), flipped, bits);
+}
+
+static void keep_both_ends(Builder *b, const Val *x, const Val *y, Val *out, const void *context) {
+  (void)context;
+  out[0] = v_min(b, x[0], y[0]);
+  out[1] = v_max(b, x[1], y[1]);
+}
+
+// A NaN lies at one end of the integers or the other, by its sign, so both are found. XLA also fuses a reduction of two
+// operands with what computes them, where for one it would first store them all.
+static Val extreme_of_integers(Builder *b, Val x, DimSet dims, Combine combine) {
+  Val wide = v_widen(b, x);
+  DType floats = val_dtype(wide), integers = floats == DTYPE_F64 ? DTYPE_I64 : DTYPE_I32;
+  Val keys = flip_if_negative(b, v_bitcast(b, wide, integers));
+  Val top = flip_if_negative(b, v_bitcast(b, v_highest(b, floats), integers));
+  Val bottom = flip_if_negative(b, v_bitcast(b, v_lowest(b, floats), integers));
+  Vals ends = v_reduce_with(b, VALS(keys, keys), VALS(top, bottom), dims, keep_both_ends, NULL);
+  Val least = ends.items[0], most = ends.items[1];
+  Val takes_most = combine == COMBINE_MAX ? v_ge(b, least, bottom) : v_gt(b, most, top);
+  Val key = v_select(b, takes_most, most, least);
+  return v_cast(b, v_bitcast(b, flip_if_negative(b, key), floats), val_dtype(x));
+}
+
 Val v_reduce(Builder *b, Val x, DimSet dims, Combine combine) {
+  bool is_extreme = (combine == COMBINE_MAX || combine == COMBINE_MIN) && (dims & dims_below(val_rank(x)));
+  if (is_extreme && dtype_in(val_dtype(x), FLOATS) && !builder_can(b, CAN_REDUCE_FLOATS))
+    return extreme_of_integers(b, x, dims, combine);
   return v_reduce_with(b, VALS(x), VALS(v_identity(b, combine, val_dtype(x))), dims, apply_combine, &combine).items[0];
 }
 

@@ -60,11 +60,11 @@ static Target target_for(const Device *device, PrintForm form, const OfflineTarg
   if (form == PRINT_PLAIN) {
     // The module takes the tensors' own dtypes, whatever their buffers hold.
     Target plain = device->settings.target;
-    plain.capabilities |= CAN_MOVE_NARROW;
+    plain.capabilities |= CAN_MOVE_NARROW | CAN_REDUCE_FLOATS;
     return plain;
   }
   if (form == PRINT_PORTABLE)
-    return (Target){CAN_RUN_MOSAIC | CAN_COMMUNICATE | CAN_MOVE_NARROW,
+    return (Target){CAN_RUN_MOSAIC | CAN_COMMUNICATE | CAN_MOVE_NARROW | CAN_REDUCE_FLOATS,
                     .sparse_cores = device->settings.target.sparse_cores};
   Target target = target_of_chip(device->settings.target, chip);
   target.emulates_precision = false;
