@@ -77,18 +77,25 @@ static void overwrite_after_reading(Builder *b, Instr *weight) {
   update->operands.items = operands;
 }
 
-void pair_donors(Builder *b, Vals results) {
+Val parameter_as_seen(Builder *b, int parameter) {
+  const Instr *instr = b->parameters.items[parameter]->instr;
+  return (instr->seen_as ? instr->seen_as : instr)->results.items[0];
+}
+
+void find_heirs(Builder *b, Vals results) {
+  if (b->has_heirs) return;
+  b->has_heirs = true;
   Map unclaimed = {0};
   for (int i = 0; i < results.count; i++) map_put(&unclaimed, key_of(results.items[i]), (void *)&results.items[i]);
   Val *reached = SCRATCH(b, Val, b->parameters.count);
   for (int i = 0; i < b->parameters.count; i++)
-    if (b->parameters.items[i]->instr->donated) reached[i] = b->parameters.items[i];
+    if (b->parameters.items[i]->instr->donated) reached[i] = parameter_as_seen(b, i);
   // All take each step together, so that the nearer of two gets a result.
   for (int step = 0; step < MOST_STEPS; step++) {
     for (int i = 0; i < b->parameters.count; i++) {
       if (!reached[i]) continue;
       const Val *result = map_get(&unclaimed, key_of(reached[i]));
-      bool is_heir = result && have_one_type(b, *result, b->parameters.items[i]);
+      bool is_heir = result && have_one_type(b, *result, parameter_as_seen(b, i));
       if (is_heir) {
         b->parameters.items[i]->instr->heir = (int)(result - results.items) + 1;
         map_remove(&unclaimed, key_of(reached[i]));
@@ -97,6 +104,10 @@ void pair_donors(Builder *b, Vals results) {
     }
   }
   map_destroy(&unclaimed, NULL);
+}
+
+void pair_donors(Builder *b, Vals results) {
+  find_heirs(b, results);
   for (int i = 0; i < b->parameters.count; i++) {
     Instr *parameter = b->parameters.items[i]->instr;
     // A lone reader is the forward pass, on which the update already depends.

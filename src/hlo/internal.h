@@ -130,7 +130,8 @@ struct Builder {
   Region *region;
   int emitted;
   VECTOR(Instr *) body;  // the function's own instructions, oldest first
-  bool has_orders;       // some value may not be row-major
+  bool has_heirs;
+  bool has_orders;  // some value may not be row-major
   VECTOR(Val) parameters;
   struct ValInfo *words;  // the parameter that holds every run-time scalar
   int word_count;
@@ -163,7 +164,11 @@ enum { INTERNED_SIZE = 1, INTERNED_GUARD, INTERNED_INSTR, INTERNED_BINDING };
 
 // Notes what a new instruction of the function's body follows.
 void note_dependencies(Builder *b, Instr *instr);
-// Sets the parameters' heirs, and keeps each from being overwritten before its last product has read it.
+// A parameter with its dimensions in PyTorch's order.
+Val parameter_as_seen(Builder *b, int parameter);
+// Sets the parameters' heirs, the first time that it is called.
+void find_heirs(Builder *b, Vals results);
+// The same, and it keeps each from being overwritten before its last product has read it.
 void pair_donors(Builder *b, Vals results);
 
 // Orders of dimensions (layout.c).

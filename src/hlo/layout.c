@@ -5,8 +5,8 @@
 
 enum { MOST_STEPS_TO_PARAMETER = 8 };
 
-// The highest claim among the joined values decides their order. An update in place keeps the order of its buffer, and
-// an optimizer's state follows a weight that is not row-major.
+// The highest claim among the joined values decides their order. What is updated in place counts most, since it is both
+// read and written.
 enum { CLAIM_NONE, CLAIM_SUGGESTED, CLAIM_PERMUTED, CLAIM_DONATED, CLAIM_DONATED_PERMUTED };
 
 static int64_t *copy_order(Builder *b, int rank, const int64_t *order) {
@@ -84,12 +84,16 @@ void val_suggest_order(Builder *b, Val x, const int64_t *order) {
   if (!builder_failed(b)) x->instr->suggested = copy_order(b, x->rank, order);
 }
 
+static const int64_t *order_of_parameter(Builder *b, const Instr *parameter) {
+  return parameter->seen_as ? inverse_of(b, parameter->results.items[0]->rank, parameter->seen_as->permutation) : NULL;
+}
+
 WantedOrder builder_wanted_order(Builder *b, int parameter) {
   const Instr *instr = b->parameters.items[parameter]->instr;
   WantedOrder wanted = {instr->wanted_by};
   if (!wanted.reader) return wanted;
-  Val seen = (instr->seen_as ? instr->seen_as : instr)->results.items[0];
-  const int64_t *order = instr->seen_as ? inverse_of(b, seen->rank, instr->seen_as->permutation) : NULL;
+  Val seen = parameter_as_seen(b, parameter);
+  const int64_t *order = order_of_parameter(b, instr);
   for (int i = 0; i < seen->rank; i++) wanted.order[i] = order ? order[instr->wanted[i]] : instr->wanted[i];
   wanted.is_row_major = moves_nothing(b, seen, wanted.order);
   return wanted;
@@ -144,11 +148,17 @@ void builder_choose_orders(Builder *b) {
   }
 }
 
-const int64_t *val_chosen_order(Builder *b, Val x) {
-  const int64_t *order = NULL;
-  if (b->has_orders && !builder_failed(b)) claim_of(b, x, &order);
-  return order;
+void builder_orders_of_results(Builder *b, Vals results, const int64_t **orders) {
+  if (!b->has_orders || builder_failed(b)) return;
+  for (int i = 0; i < results.count; i++) claim_of(b, results.items[i], &orders[i]);
+  find_heirs(b, results);
+  for (int i = 0; i < b->parameters.count; i++) {
+    const Instr *parameter = b->parameters.items[i]->instr;
+    if (parameter->heir) orders[parameter->heir - 1] = order_of_parameter(b, parameter);
+  }
 }
+
+const void *builder_group_of(Builder *b, int parameter) { return leader_of(parameter_as_seen(b, parameter)->instr); }
 
 // A copy of the instruction, whose result has the dimensions of x in the order. It is in no list, and has no fence.
 static Instr *clone_for(Builder *b, const Instr *instr, Val x, const int64_t *order) {

@@ -12,7 +12,7 @@
 Val builder_parameter_in_order(Builder *b, DType dtype, Shape shape, const int64_t *order, bool donated);
 
 // A lookup outranks a product, since one in a transposed table would transpose all of it.
-typedef enum { READER_NONE, READER_PRODUCT, READER_LOOKUP } Reader;
+typedef enum { READER_NONE, READER_UPDATE, READER_PRODUCT, READER_LOOKUP } Reader;
 
 // For a lowering: an instruction reads x best in this order. It counts if x is a parameter, transposed or converted.
 void val_want_order(Builder *b, Val x, const int64_t *order, Reader reader);
@@ -29,5 +29,10 @@ WantedOrder builder_wanted_order(Builder *b, int parameter);
 
 // Call this once, when all has been lowered. Without it the program stays as it was written.
 void builder_choose_orders(Builder *b);
-// The order in which x would be stored with no transpose.
-const int64_t *val_chosen_order(Builder *b, Val x);
+// The two below follow that.
+
+// Sets the order in which each result is best stored. One that replaces a donated parameter keeps that one's order, or
+// else the next call would need another program.
+void builder_orders_of_results(Builder *b, Vals results, const int64_t **orders);
+// This is the same for all parameters that elementwise instructions join, as an optimizer joins a weight and its state.
+const void *builder_group_of(Builder *b, int parameter);

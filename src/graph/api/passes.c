@@ -38,7 +38,7 @@ static Error *end_backward(const Scope *scope) {
   if (scope->mode != MODE_DEBUG) TRY(launch_cuts(scope, queued_before));
   TRY(wait_for_queued_compiles(device));
   TRY(failure_take(device, 0, INT64_MAX));
-  if (!goes_on) steps_note_room(device);
+  if (!goes_on) steps_note_success(device);
   return NULL;
 }
 

@@ -2,6 +2,7 @@
 
 #include "graph/capture/recording_data.h"
 #include "graph/core/memory.h"
+#include "graph/core/placeholder.h"
 #include "graph/eager/record.h"
 #include "graph/exec/enter.h"
 

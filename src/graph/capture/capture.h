@@ -26,3 +26,6 @@ MUST_USE Error *recorder_mirror(Recorder *recorder, Storage *like, Storage **out
 // made to its placeholders' storages.
 MUST_USE Error *recorder_finish(const Scope *scope, Storage *const *placeholders, int result_count,
                                 Storage *const *results, CallOptions options, Recording **out);
+// The same, for a caller that has the lock.
+MUST_USE Error *recorder_make_recording(const Scope *scope, Storage *const *placeholders, int result_count,
+                                        Storage *const *results, CallOptions options, Recording **out);

@@ -254,9 +254,9 @@ Error *recording_compile(const Scope *scope, Recording *recording, const Tensor 
   Program *program = NULL;
   Moves moves = {0};
   TRY(find_program(scope, recording, arguments, &moves, &program));
-  if (moves.count) {
+  while (moves.count) {
     cut_moves(&moves, scope->options);
-    TRY(find_program(scope, recording, arguments, NULL, &program));
+    TRY(find_program(scope, recording, arguments, &moves, &program));
   }
   queue_run(scope->device);
   if (!program) return NULL;

@@ -59,3 +59,11 @@ typedef enum {
 MUST_USE Error *recording_print(const Recording *recording, PrintForm form, const char *target, Text *stablehlo);
 // Appends a copy of each captured tensor.
 MUST_USE Error *recording_captures(const Recording *recording, Results *results);
+
+// For this folder: recording_destroy, recording_call and recording_prepare, for a caller that has the lock.
+void recording_free(Recording *recording);
+MUST_USE Error *recording_call_with(const Scope *scope, Recording *recording, const Tensor *arguments,
+                                    const Number *numbers, Storage **results);
+MUST_USE Error *recording_compile(const Scope *scope, Recording *recording, const Tensor *arguments, bool waits);
+// The numbers for one call, which the caller frees. This must be called without the lock.
+Number *recording_numbers(const Recording *recording, KeySource keys);

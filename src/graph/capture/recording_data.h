@@ -1,7 +1,6 @@
 // recording_data.h: what a recording holds. Only the files of this folder use it.
 #pragma once
 
-#include "graph/capture/recording.h"
 #include "graph/core/subgraph.h"
 
 typedef struct {
@@ -29,16 +28,5 @@ typedef struct Recording {
   GraphRole role;
 } Recording;
 
-// The functions below need the lock. The first four are otherwise those of capture.h and recording.h.
-
-MUST_USE Error *recorder_make_recording(const Scope *scope, Storage *const *placeholders, int result_count,
-                                        Storage *const *results, CallOptions options, Recording **out);
-void recording_free(Recording *recording);
-MUST_USE Error *recording_call_with(const Scope *scope, Recording *recording, const Tensor *arguments,
-                                    const Number *numbers, Storage **results);
-MUST_USE Error *recording_compile(const Scope *scope, Recording *recording, const Tensor *arguments, bool waits);
-
-// The numbers for one call, which the caller frees. This must be called without the lock.
-Number *recording_numbers(const Recording *recording, KeySource keys);
 // Appends the recording's captures, retained.
 MUST_USE Error *recording_add_captures(const Scope *scope, const Recording *recording, ValueVector *values);

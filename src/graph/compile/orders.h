@@ -3,7 +3,8 @@
 // nn.Linear keeps its weight as [out, in] and always reads it transposed, so each product would repack it. Such a
 // weight is transposed once, before the first program that reads it is compiled, and its updates keep that order. A
 // move costs a launch, so it is for what is sure to be read again: a module's parameter, or a tensor that many launches
-// have read already. The first product decides, since a backward pass wants the opposite of its forward pass.
+// have read already. The first product decides, since a backward pass wants the opposite of its forward pass. An
+// optimizer's state follows its weight, in the first program that updates both.
 #pragma once
 
 #include "base/map.h"

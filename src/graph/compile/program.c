@@ -147,10 +147,10 @@ static Vals lower_outputs(Lowerer *l) {
 static Vals store_outputs(Builder *b, const Subgraph *subgraph, Vals outputs, const int64_t **orders) {
   if (subgraph->orders != ORDERS_AS_WRITTEN) builder_choose_orders(b);
   Val *stored = SCRATCH(b, Val, outputs.count);
-  for (int i = 0; i < outputs.count; i++) {
-    orders[i] = subgraph->orders == ORDERS_OF_OUTPUTS ? val_chosen_order(b, outputs.items[i]) : subgraph->output_order;
+  if (subgraph->orders == ORDERS_OF_OUTPUTS) builder_orders_of_results(b, outputs, orders);
+  if (subgraph->output_order) orders[0] = subgraph->output_order;
+  for (int i = 0; i < outputs.count; i++)
     stored[i] = orders[i] ? v_permute(b, outputs.items[i], orders[i]) : outputs.items[i];
-  }
   return (Vals){outputs.count, stored};
 }
 
@@ -247,12 +247,34 @@ Error *program_lower(const Subgraph *subgraph, const VaryingSizes *varying, Size
   return error;
 }
 
+static Fingerprint group_key(Builder *b, int input) {
+  return fingerprint_of_ints(&(int64_t){(intptr_t)builder_group_of(b, input)}, 1);
+}
+
+// What is updated together with a weight wants that weight's order.
+static void follow_weights(Builder *b, const Subgraph *subgraph, int count, const int *inputs, WantedOrder *wanted) {
+  Map weights = {0};
+  for (int i = 0; i < subgraph->inputs.count; i++)
+    if (subgraph->donated.items[i] && subgraph->inputs.items[i]->order.is_parameter)
+      map_put(&weights, group_key(b, i), subgraph->inputs.items[i]->shape);
+  for (int i = 0; i < count; i++) {
+    const PaddedShape *weight = map_get(&weights, group_key(b, inputs[i]));
+    if (!weight || !subgraph->donated.items[inputs[i]] || subgraph->inputs.items[inputs[i]]->order.is_parameter)
+      continue;
+    wanted[i] = (WantedOrder){READER_UPDATE, !weight->is_permuted};
+    padded_shape_order(weight, wanted[i].order);
+  }
+  map_destroy(&weights, NULL);
+}
+
 void program_wanted_orders(const Subgraph *subgraph, Target target, int count, const int *inputs, WantedOrder *wanted) {
   Lowerer l = {builder_create(target), subgraph};
   builder_fix_sizes(l.b);
   lower_outputs(&l);
+  builder_choose_orders(l.b);
   for (int i = 0; i < count; i++)
     wanted[i] = builder_failed(l.b) ? (WantedOrder){0} : builder_wanted_order(l.b, inputs[i]);
+  if (!builder_failed(l.b)) follow_weights(l.b, subgraph, count, inputs, wanted);
   lowerer_destroy(&l);
 }
 

@@ -31,13 +31,6 @@ struct Recorder {
   VECTOR(Borrowed) borrowed;  // of that recorder: one for each placeholder
 };
 
-// Takes the geometry. The recorder owns the reference to the value.
-struct Value *recorder_new_placeholder(Recorder *recorder, Geometry *geometry);
-// The storage must have a geometry, and belong to no recorder.
-void recorder_borrow(Recorder *recorder, struct Storage *storage);
-// Gives each borrowed storage what it held before. The recorder is still one of its owners.
-void recorder_give_back(Recorder *recorder);
-
 // The nodes, values and storages that belong to no recorder have the id 0.
 static inline int64_t recorder_id(const Recorder *recorder) { return recorder ? recorder->id : 0; }
 

@@ -110,6 +110,8 @@ void undos_free(Device *device, Undo *first);
 
 // Retains the plan and the inputs. The caller owns one reference to each result that is a tensor, and there is one.
 Node *node_create(Plan *plan, Value *const *inputs, const Number *numbers, const Scope *scope);
+// Keeps a pending node from vanishing when its results die.
+static inline void node_make_required(Node *node) { node->live_results++; }
 // Lets a node with collectives vanish after all, when its results die. One of them must be alive.
 void node_make_optional(Node *node);
 // For a node that will never run: detaches its results and frees it.

@@ -1,8 +1,10 @@
 #include "graph/eager/record.h"
 
 #include "graph/core/memory.h"
+#include "graph/core/placeholder.h"
 #include "graph/core/undo.h"
 #include "graph/eager/cut_policy.h"
+#include "graph/eager/steps.h"
 #include "ops/shape/move.h"
 
 void recorder_keep(Recorder *recorder, Value *value) { VECTOR_PUSH(recorder->kept, value_retain(value)); }
@@ -143,6 +145,7 @@ Error *record_assign(const Scope *scope, const Tensor *to, const Tensor *from) {
     return record_assign(scope, (Tensor[]){tensor_as_bytes(*to)}, (Tensor[]){tensor_as_bytes(*from)});
   TRY(record_check_writable(scope, to));
   if (view_numel(&to->view) == 0) return NULL;
+  if (to->storage->is_parameter && !scope->recorder) steps_note_weight_write(scope->device);
   Value *value;
   if (!tensor_covers_storage(to)) {
     TRY(record_move(scope, &write_view_op, 2, (Tensor[]){*to, *from}, &value));

@@ -1,5 +1,7 @@
 #include "graph/eager/steps.h"
 
+#include <limits.h>
+
 #include "graph/exec/cut.h"
 
 // Steps that keep changing would each compile a long program, where their parts share short ones.
@@ -21,15 +23,18 @@ typedef struct {
 struct Steps {
   VECTOR(Boundary) postponed;
   Boundary end;  // of the step that has repeated; its sequence is 0 if there is none
-  bool is_begun, is_updating, is_updated, recomputes;
+  bool is_begun, is_updating, recomputes;
   atomic_bool defers_ops;
   int64_t first_sequence;  // of the forward pass, or 0
   int64_t op_count;        // since then, with those within compiled graphs
   int64_t last_length;     // in ops, of the last two passes; 0 if the next should not be postponed
   int64_t deadline;        // the sequence number at which to stop waiting
 
+  uint64_t updated;  // a bit for each of the latest backward passes, the newest lowest: whether an update followed it
+  int optimizer_count, last_optimizer_count;  // of the steps since the latest pass, and since the last that had any
+
   // The signatures hash the nodes of this backward pass, those before `end`, and those after it.
-  uint64_t backward_signature, signature, later_signature;
+  uint64_t backward_signature, last_backward_signature, signature, later_signature;
   History backward_passes, launched;
 
   // A step needs no more memory than the device holds already and all of its results.
@@ -47,17 +52,20 @@ void steps_forget(Device *device) {
   Steps *steps = device->steps;
   steps->backward_passes.count = steps->launched.count = 0;
   steps->last_length = steps->proven_need = steps->first_sequence = 0;
+  steps->updated = 0;
 }
 
 bool steps_defer_ops(const Device *device) { return atomic_load(&device->steps->defers_ops); }
 
-// Returns whether it was there already.
-static bool history_add(History *history, uint64_t signature) {
-  bool is_known = false;
-  for (int i = 0; i < MIN(history->count, HISTORY_LENGTH); i++) is_known |= history->signatures[i] == signature;
+static bool history_has(const History *history, uint64_t signature) {
+  for (int i = 0; i < MIN(history->count, HISTORY_LENGTH); i++)
+    if (history->signatures[i] == signature) return true;
+  return false;
+}
+
+static void history_add(History *history, uint64_t signature) {
   if (history->count == 2 * HISTORY_LENGTH) history->count = HISTORY_LENGTH;
   history->signatures[history->count++ % HISTORY_LENGTH] = signature;
-  return is_known;
 }
 
 static int history_distinct(const History *history) {
@@ -83,6 +91,9 @@ void steps_note_node(const Scope *scope, const Plan *plan, int64_t result_bytes)
   steps->op_count += plan->op_count;
 }
 
+// A model's weights are also written when it is made, which is before any backward pass.
+void steps_note_weight_write(Device *device) { device->steps->updated |= device->steps->last_length > 0; }
+
 static void cut_postponed(Steps *steps, int64_t limit, bool drops) {
   int kept = 0;
   for (int i = 0; i < steps->postponed.count; i++) {
@@ -99,12 +110,12 @@ static void postpone(int64_t sequence, const Scope *scope, CutReason reason) {
   VECTOR_PUSH(scope->device->steps->postponed, (Boundary){sequence, reason, *scope});
 }
 
-// The step that has repeated now takes in all that is pending.
-static void extend(const Scope *scope, CutReason reason) {
+// The step that has repeated now takes in all nodes before the boundary.
+static void extend(int64_t boundary, const Scope *scope, CutReason reason) {
   Steps *steps = scope->device->steps;
-  postpone(scope->device->next_sequence, scope, reason);
+  postpone(boundary, scope, reason);
   steps->end = steps->postponed.items[steps->postponed.count - 1];
-  if (steps->later_signature) steps->signature = followed_by(steps->signature, steps->later_signature);
+  steps->signature = followed_by(steps->signature, steps->later_signature);
   steps->later_signature = 0;
 }
 
@@ -117,7 +128,6 @@ static void cut_repeated(Steps *steps) {
   cut_postponed(steps, end->sequence, is_whole);
   steps->end.sequence = 0;
   steps->signature = 0;
-  steps->is_updated = false;
 }
 
 static void go_idle(Steps *steps) {
@@ -128,13 +138,15 @@ static void go_idle(Steps *steps) {
   atomic_store(&steps->defers_ops, false);
 }
 
-void steps_flush(const Scope *scope, CutReason reason) {
+// Without an optimizer, what has followed the backward pass is the update.
+static void end_before(int64_t boundary, const Scope *scope, CutReason reason) {
   Steps *steps = scope->device->steps;
-  if (!steps->is_begun) return;
-  // What follows a backward pass may be an update that was written by hand.
-  if (steps->end.sequence && !steps->is_updated && scope->device->next_sequence > steps->end.sequence)
-    extend(scope, reason);
+  if (steps->end.sequence && boundary > steps->end.sequence && (steps->updated & 1)) extend(boundary, scope, reason);
   go_idle(steps);
+}
+
+void steps_flush(const Scope *scope, CutReason reason) {
+  if (scope->device->steps->is_begun) end_before(scope->device->next_sequence, scope, reason);
 }
 
 void steps_cut_before(int64_t boundary, const Scope *scope, CutReason reason) {
@@ -153,7 +165,8 @@ static void begin(const Scope *scope, int64_t first_sequence) {
     steps->first_sequence = first_sequence;
     steps->op_count = steps->result_bytes = 0;
   }
-  if (steps->is_begun || !steps->last_length || scope->is_spmd || scope->mode == MODE_DEBUG) return;
+  if (steps->is_begun || !steps->last_length || !steps->updated) return;
+  if (scope->is_spmd || scope->mode == MODE_DEBUG) return;
   steps->is_begun = true;
   steps->is_updating = false;
   set_deadline(steps, first_sequence);
@@ -164,11 +177,15 @@ bool steps_end_op(const Scope *scope, int64_t first_sequence) {
   Steps *steps = device->steps;
   bool is_late = steps->is_begun && !steps->is_updating && device->next_sequence > steps->deadline;
   bool is_too_long = steps->is_begun && device->stats.pending_ops >= MOST_PENDING_NODES;
-  bool cuts = steps->is_updated || is_late || is_too_long;
-  if (is_late || is_too_long) steps->last_length = steps->first_sequence = 0;
-  if (cuts) go_idle(steps);
+  bool is_next = steps->end.sequence && scope->pass == PASS_FORWARD && !steps->is_updating;
+  if (is_late || is_too_long) {
+    steps->last_length = steps->first_sequence = 0;
+    go_idle(steps);
+  } else if (is_next) {
+    end_before(first_sequence, scope, CUT_BACKWARD);
+  }
   if (scope->pass != PASS_NONE && scope->mode == MODE_FUSE) begin(scope, first_sequence);
-  return cuts;
+  return is_late || is_too_long || is_next;
 }
 
 bool steps_begin_graph(const Scope *scope, GraphRole role) {
@@ -182,22 +199,19 @@ bool steps_begin_graph(const Scope *scope, GraphRole role) {
     return false;
   }
   if (!steps->is_begun) return false;
-  steps->is_updated = false;
   postpone(scope->device->next_sequence, scope, CUT_RECORDING);
   return true;
 }
 
 bool steps_end_graph(const Scope *scope, GraphRole role) {
   Steps *steps = scope->device->steps;
-  if (role == GRAPH_ALONE || !steps->is_begun || scope->is_spmd) return false;
-  // PyTorch runs no hook for a compiled optimizer, so any graph after the backward pass is taken for one.
-  if (steps->end.sequence && scope->pass == PASS_NONE) {
-    extend(scope, CUT_RECORDING);
-    steps->is_updated = true;
-  } else {
-    postpone(scope->device->next_sequence, scope, CUT_RECORDING);
-  }
-  return true;
+  if (role == GRAPH_ALONE || scope->is_spmd) return false;
+  // PyTorch runs no hook for a compiled optimizer, so a graph that writes weights after a backward pass stands for one.
+  if (scope->pass == PASS_NONE && role == GRAPH_JOINS_STEP && (steps->updated & 1) && !steps->first_sequence &&
+      !steps->is_updating)
+    return steps_end_update(scope);
+  if (steps->is_begun) postpone(scope->device->next_sequence, scope, CUT_RECORDING);
+  return steps->is_begun;
 }
 
 // An optimizer counts its steps on the host, so a step that may run out of memory must do so before its update.
@@ -210,11 +224,16 @@ static bool is_sure_of_room(const Device *device) {
 bool steps_end_backward(const Scope *scope) {
   const Device *device = scope->device;
   Steps *steps = device->steps;
-  // The backward pass before this one was followed by no optimizer, as when gradients are accumulated.
+  // This may be a second backward pass through one forward pass.
   cut_repeated(steps);
+  if (steps->optimizer_count) steps->last_optimizer_count = steps->optimizer_count;
+  steps->optimizer_count = 0;
+  steps->updated <<= 1;
+  steps->last_backward_signature = followed_by(steps->backward_signature, (uintptr_t)scope->options);
   steps->need = device->stats.bytes.current + (steps->first_sequence ? steps->result_bytes : 0);
   // In one program with the forward pass, XLA would keep the activations rather than compute them again.
-  bool repeats = history_add(&steps->backward_passes, steps->backward_signature) && !steps->recomputes;
+  bool repeats = history_has(&steps->backward_passes, steps->last_backward_signature) &&
+                 history_distinct(&steps->backward_passes) <= MOST_DISTINCT_STEPS && !steps->recomputes;
   bool is_short = steps->first_sequence && device->next_sequence - steps->first_sequence < MOST_PENDING_NODES;
   steps->last_length = is_short && !steps->recomputes ? steps->op_count : 0;
   steps->backward_signature = steps->first_sequence = 0;
@@ -223,28 +242,36 @@ bool steps_end_backward(const Scope *scope) {
     go_idle(steps);
     return false;
   }
-  extend(scope, CUT_BACKWARD);
+  history_add(&steps->backward_passes, steps->last_backward_signature);
+  // A bad index must be raised even if the loss that it went into is dropped before the cut.
+  for (Node *node = device->oldest_node; node; node = node->newer)
+    if (node->plan->has_checks) node_make_required(node);
+  extend(device->next_sequence, scope, CUT_BACKWARD);
   set_deadline(steps, device->next_sequence);
   return true;
 }
 
-void steps_note_room(Device *device) {
-  device->steps->proven_need = MAX(device->steps->proven_need, device->steps->need);
+void steps_note_success(Device *device) {
+  Steps *steps = device->steps;
+  history_add(&steps->backward_passes, steps->last_backward_signature);
+  steps->proven_need = MAX(steps->proven_need, steps->need);
 }
 
 void steps_begin_update(const Scope *scope, bool is_first) {
   Steps *steps = scope->device->steps;
   if (is_first) go_idle(steps);
-  steps->is_updated = false;
   steps->is_updating = true;
 }
 
 bool steps_end_update(const Scope *scope) {
   Steps *steps = scope->device->steps;
   steps->is_updating = false;
+  steps->updated |= 1;
+  steps->optimizer_count += steps->optimizer_count < INT_MAX;
   if (!steps->end.sequence || scope->is_spmd) return false;
-  extend(scope, CUT_OPTIMIZER);
+  extend(scope->device->next_sequence, scope, CUT_OPTIMIZER);
   set_deadline(steps, scope->device->next_sequence);
-  steps->is_updated = true;
+  // A model may have several optimizers.
+  if (steps->optimizer_count >= steps->last_optimizer_count) go_idle(steps);
   return true;
 }

@@ -145,6 +145,7 @@ void cut_moves(Moves *moves, const CompileOptions *options) {
     value_unhold(each->value);
   }
   VECTOR_FREE(*moves);
+  *moves = (Moves){0};
 }
 
 static void fail_node(Device *device, Node *node, Failure *failure) {
@@ -241,9 +242,10 @@ static bool cut_together(const NodeVector *cut, const Scope *scope, CutReason re
   bool is_shared = flatten(device, cut, scope->options);
   Moves moves = {0};
   choose_moves(device, is_shared, &moves);
-  if (moves.count) {
+  while (moves.count) {
     cut_moves(&moves, scope->options);
     flatten(device, cut, scope->options);
+    choose_moves(device, is_shared, &moves);
   }
   ProgramRequest request = {scope->options, reason, .is_step = is_step};
   if (!scope->is_deterministic && !check_is_enabled() && !is_shared) {
@@ -389,10 +391,10 @@ Error *cut_prepare(const Scope *scope, CutReason reason, Moves *moves, Program *
   list_nodes_before(device, INT64_MAX);
   if (!nodes->count) return NULL;
   bool is_shared = flatten(device, nodes, scope->options);
-  if (moves) choose_moves(device, is_shared, moves);
+  choose_moves(device, is_shared, moves);
   for (int n = 0; n < nodes->count; n++) node_make_optional(nodes->items[n]);
   nodes->count = 0;
-  if (failure_among_inputs(subgraph) || (moves && moves->count)) return NULL;
+  if (failure_among_inputs(subgraph) || moves->count) return NULL;
   BoundProgram bound;
   TRY(program_cache_get(device, subgraph, &(ProgramRequest){scope->options, reason}, &bound));
   *out = program_retain(bound.program);

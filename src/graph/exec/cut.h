@@ -32,8 +32,8 @@ void cut_again(const Launch *launch, Failure *cause);
 // Fails the pending nodes that depend on a failed value.
 void cut_failed_nodes(Device *device);
 // Cuts nothing, but finds or starts the program that cutting every node would launch. Sets *out to NULL if there would
-// be none. The caller releases it, and drops the nodes. If it passes moves, and inputs must move first, those are all
+// be none. The caller releases it, and drops the nodes. If inputs must move first, the moves are all
 // that it gets.
 MUST_USE Error *cut_prepare(const Scope *scope, CutReason reason, Moves *moves, Program **out);
-// Queues a launch for each move, whose result takes the old value's place everywhere. Frees the vector.
+// Queues a launch for each move, whose result takes the old value's place everywhere. Empties the vector.
 void cut_moves(Moves *moves, const CompileOptions *options);

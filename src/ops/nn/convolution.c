@@ -14,6 +14,7 @@ typedef struct {
   int64_t input_dilation[MAX_SPATIAL];
   int64_t feature_groups, batch_groups;
   bool is_wide;  // the result is in the compute dtype on every target
+  bool gives_kernel;
 } Product;
 
 // The padding after the input that gives the result's extent. It may be negative. Up to a stride less one can be added
@@ -45,16 +46,17 @@ static Val multiply_patches(Builder *b, const Product *p, Val x, Val kernel, Sha
   return v_merge(b, v_einsum(b, equations[w->rank - 1], x, kernel), CHANNEL, CHANNEL + 1);
 }
 
-// XLA's convolutions work in the orders that JAX's models use: [..., input channel, output channel] for the kernel, and
-// [batch, ..., channel] for the result.
-static void put_channels_last(Builder *b, Val kernel, Val result) {
-  int rank = val_rank(kernel);
-  int64_t of_kernel[SPATIAL + MAX_SPATIAL], of_result[SPATIAL + MAX_SPATIAL] = {BATCH};
-  for (int dim = SPATIAL; dim < rank; dim++) of_kernel[dim - SPATIAL] = of_result[dim - 1] = dim;
-  of_kernel[rank - 2] = of_result[rank - 1] = CHANNEL;
-  of_kernel[rank - 1] = 0;
-  val_want_order(b, kernel, of_kernel, READER_PRODUCT);
-  val_suggest_order(b, result, of_result);
+// XLA's convolutions work in the orders that JAX's models use: [..., input channel, output channel] for a kernel, and
+// [batch, ..., channel] for an image.
+typedef struct {
+  int64_t kernel[SPATIAL + MAX_SPATIAL], image[SPATIAL + MAX_SPATIAL];
+} Orders;
+
+static Orders channels_last(int rank) {
+  Orders orders = {.image = {BATCH}};
+  for (int dim = SPATIAL; dim < rank; dim++) orders.kernel[dim - SPATIAL] = orders.image[dim - 1] = dim;
+  orders.kernel[rank - 2] = orders.image[rank - 1] = CHANNEL;
+  return orders;
 }
 
 // In the dtype of x or the compute dtype. The padding of every dimension that is summed over reads as zeros.
@@ -84,7 +86,14 @@ static Val multiply(Builder *b, Product p, Val x, Val kernel, Shape shape) {
   kernel = v_round_for_products(b, v_mask(b, kernel, ~DIM_BIT(0), v_like(b, x, 0)));
   DType result = product_dtype(b, dtype, p.is_wide ? dtype_compute(dtype) : dtype);
   Val y = builder_emit(b, "stablehlo.convolution", result, shape, VALS(x, kernel), attributes);
-  put_channels_last(b, kernel, y);
+  Orders orders = channels_last(shape.rank);
+  val_want_order(b, kernel, orders.kernel, READER_PRODUCT);
+  // A weight's gradient takes the weight's order. Its first two dimensions are swapped as yet.
+  if (p.gives_kernel) {
+    orders.kernel[shape.rank - 2] = 0;
+    orders.kernel[shape.rank - 1] = 1;
+  }
+  val_suggest_order(b, y, p.gives_kernel ? orders.kernel : orders.image);
   return y;
 }
 
@@ -116,7 +125,7 @@ static Val transpose_in_input(Builder *b, const Convolution *c, Val y, Shape sha
 
 // The batch is summed over, as channels otherwise are, and y slides over x as a kernel.
 static Val transpose_in_weight(Builder *b, const Convolution *c, Val x, Val y) {
-  Product p = {c->window, {1, 1, 1}, 1, c->groups};
+  Product p = {c->window, {1, 1, 1}, 1, c->groups, .gives_kernel = true};
   for (int axis = 0; axis < p.window.rank; axis++) {
     p.window.stride[axis] = c->window.dilation[axis];
     p.window.dilation[axis] = c->window.stride[axis];

@@ -1,6 +1,4 @@
-#include "graph/core/recorder.h"
-
-#include "graph/core/storage.h"
+#include "graph/core/placeholder.h"
 
 Value *recorder_new_placeholder(Recorder *recorder, Geometry *geometry) {
   Value *value = value_create(recorder->device, padded_shape_of_view(&geometry->view, NULL, NULL), NULL);
