@@ -122,7 +122,12 @@ static bool is_plain(const Dot *dot) {
   return dot->summed.count == 1 && dot->summed.x[0] == val_rank(dot->x) - 1 && val_rank(dot->y) == dot->batch.count + 2;
 }
 
-// XLA's CPU compiler widens a narrow float around its transpose, and then cannot fold that into the product.
+static bool is_one_row(Builder *b, const Dot *dot) {
+  return is_plain(dot) && !dot->batch.count && dot->shape.rank == 2 && val_extent(b, dot->x, 0) == 1 &&
+         size_is(b, dot->shape.dims[0], 1);
+}
+
+// XLA's CPU compiler does not fold these itself if the floats are narrow, or if there is only one row.
 static void fold_right_transposes(Dot *dot) {
   int first = dot->batch.count;
   while (instr_is(dot->y->instr, "stablehlo.transpose") && dot->y->moved == dims_below(2) << first) {
@@ -132,37 +137,51 @@ static void fold_right_transposes(Dot *dot) {
 }
 
 enum {
-  LEAST_NARROW_ELEMENTS = 1 << 14,  // in the right operand, below which widening it costs less than calling a library
-  MOST_FUSED_TERMS = 4095,          // up to which the CPU compiler widens a matrix within its product with a vector
+  LEAST_LARGE_ELEMENTS = 1 << 14,  // of the right operand; with fewer, the form of a dot makes little difference
+  MOST_FUSED_TERMS = 4095,         // up to which the CPU compiler widens a matrix within its product with a vector
 };
 
-// A dot whose result is wider than its operands, for a target without CAN_MULTIPLY_NARROW. The host plugin runs such a
-// dot in bf16 only if it is plain. It commits to that before it folds in the transposes of the left operand and of the
-// result, and would then fail at run time, so barriers keep those out. The operands of any other dot are widened.
-static Val emit_widening_dot(Builder *b, Dot dot) {
-  Dot wide = dot;
-  wide.x = v_cast(b, dot.x, dot.dtype);
-  wide.y = v_cast(b, dot.y, dot.dtype);
-  if (builder_failed(b) || val_dtype(dot.x) != DTYPE_BF16 || !is_plain(&dot)) return emit_dot(b, wide);
-  int first = dot.batch.count, last = dot.shape.rank - 1;
-  int64_t terms = val_extent(b, dot.x, val_rank(dot.x) - 1), columns = size_extent(b, dot.shape.dims[last]), rows = 1;
-  for (int d = first; d < last; d++) rows *= size_extent(b, dot.shape.dims[d]);
-  if (columns < 2 || terms * columns < LEAST_NARROW_ELEMENTS) return emit_dot(b, wide);
-  fold_right_transposes(&dot);
+static Val opaque(Builder *b, Val x) { return v_barrier(b, VALS(x)).items[0]; }
 
-  // One row goes to the compiler's own loop instead, which is quick only while it widens along the matrix's rows.
-  // Otherwise it is quicker to have the library multiply that row twice.
-  Shape shape = dot.shape;
-  if (rows <= 1) {
-    bool is_quick = dot.summed.y[0] == first + 1 && terms <= MOST_FUSED_TERMS;
-    if (is_quick || rows == 0 || shape.rank != 2 || first > 0 || !size_is(b, shape.dims[0], 1))
-      return emit_dot(b, wide);
+static Dot widened(Builder *b, Dot dot) {
+  dot.x = v_cast(b, dot.x, dot.dtype);
+  dot.y = v_cast(b, dot.y, dot.dtype);
+  return dot;
+}
+
+// The host plugin has a library run a plain dot of bf16 with a wider result. It commits to that before it folds in the
+// transposes of the left operand and of the result, and would then fail at run time, so barriers keep those out.
+static Val emit_library_dot(Builder *b, Dot dot) {
+  dot.x = opaque(b, dot.x);
+  return opaque(b, emit_dot(b, dot));
+}
+
+// The product of one row and a matrix of bf16, for which the CPU compiler writes a loop of its own.
+static Val emit_narrow_row_dot(Builder *b, Dot dot) {
+  if (dot.summed.y[0] == 0 || val_extent(b, dot.x, 1) > MOST_FUSED_TERMS) {
+    // That loop would stride through the matrix, or need a wide copy. The library is quicker, even with the row twice.
     dot.x = v_expand(b, dot.x, shape_with(val_shape(dot.x), 0, size_const(b, 2)));
-    dot.shape = shape_with(shape, 0, size_const(b, 2));
+    dot.shape.dims[0] = size_const(b, 2);
+    return v_narrow(b, emit_library_dot(b, dot), 0, 0, 1);
   }
-  dot.x = v_barrier(b, VALS(dot.x)).items[0];
-  Val product = v_barrier(b, VALS(emit_dot(b, dot))).items[0];
-  return rows > 1 ? product : v_narrow(b, product, 0, 0, 1);
+  // The loop would compute the row anew for each column. Barriers are dropped before fusion, but a division ends it.
+  dot = widened(b, dot);
+  Val ones = v_expand(b, opaque(b, v_like(b, dot.x, 1)), val_shape(dot.x));
+  dot.x = builder_emit(b, "stablehlo.divide", dot.dtype, val_shape(dot.x), VALS(dot.x, ones), NULL);
+  return emit_dot(b, dot);
+}
+
+// For a target without CAN_MULTIPLY_NARROW, which can run few dots whose result is wider than their operands.
+static Val emit_portable_dot(Builder *b, Dot dot) {
+  if (builder_failed(b) || !is_plain(&dot)) return emit_dot(b, widened(b, dot));
+  int last = dot.shape.rank - 1;
+  int64_t terms = val_extent(b, dot.x, val_rank(dot.x) - 1), columns = size_extent(b, dot.shape.dims[last]), rows = 1;
+  for (int d = dot.batch.count; d < last; d++) rows *= size_extent(b, dot.shape.dims[d]);
+  if (val_dtype(dot.x) != DTYPE_BF16 || columns < 2 || terms * columns < LEAST_LARGE_ELEMENTS)
+    return emit_dot(b, widened(b, dot));
+  fold_right_transposes(&dot);
+  if (rows > 1) return emit_library_dot(b, dot);
+  return is_one_row(b, &dot) ? emit_narrow_row_dot(b, dot) : emit_dot(b, widened(b, dot));
 }
 
 // The result's dimensions are the batch ones, then the free ones of x, then those of y.
@@ -190,8 +209,9 @@ static Val contract(Builder *b, Val x, Val y, const Pairs *batch, const Pairs *s
   for (int i = 0; i < batch->count; i++) dot.shape = shape_append(b, dot.shape, val_size(b, x, (int)batch->x[i]));
   dot.shape = shape_concat(b, dot.shape, shape_without(val_shape(x), batch->x_set | summed->x_set));
   dot.shape = shape_concat(b, dot.shape, shape_without(val_shape(y), batch->y_set | summed->y_set));
+  if (!builder_failed(b) && is_one_row(b, &dot)) fold_right_transposes(&dot);
   bool widens = (dtype == DTYPE_BF16 || dtype == DTYPE_I8) && given != dtype;
-  return v_cast(b, widens && !builder_can(b, CAN_MULTIPLY_NARROW) ? emit_widening_dot(b, dot) : emit_dot(b, dot),
+  return v_cast(b, widens && !builder_can(b, CAN_MULTIPLY_NARROW) ? emit_portable_dot(b, dot) : emit_dot(b, dot),
                 result);
 }
 
