@@ -31,6 +31,12 @@ def padding(rows: int, table_shape: tuple[int, int]) -> StepInputs:
     )
 
 
+def write_slots(cache: torch.Tensor, slots: torch.Tensor, rows: torch.Tensor) -> None:
+    """The cache is [pages, page size, ...]. Through a flattened view, XLA's CPU compiler would copy all of it twice."""
+    page_size = cache.shape[1]
+    cache.index_put_((slots.div(page_size, rounding_mode="trunc"), slots.fmod(page_size)), rows.to(cache.dtype))
+
+
 def unpad_weights(model: torch.nn.Module) -> None:
     for weight in Weights(model).tensors:
         unpad(weight)

@@ -6,6 +6,7 @@ from typing import Any, ClassVar, NoReturn
 import torch
 from vllm.v1.attention.backend import AttentionBackend, AttentionImpl
 
+from systolic.integrations._steps import write_slots
 from systolic.integrations.vllm import limits
 from systolic.tpu.ops import paged_attention
 
@@ -58,8 +59,8 @@ class PagedAttention(AttentionImpl):
     ) -> torch.Tensor:
         keys, values = batch.caches[self._cache_owner or layer.layer_name]
         if self._cache_owner is None:
-            keys.flatten(0, 1).index_put_((batch.slots,), key.to(keys.dtype))
-            values.flatten(0, 1).index_put_((batch.slots,), value.to(values.dtype))
+            write_slots(keys, batch.slots, key)
+            write_slots(values, batch.slots, value)
         return output.copy_(
             paged_attention(
                 query.to(keys.dtype),
