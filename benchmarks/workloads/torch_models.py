@@ -177,9 +177,9 @@ class Workload:
     inputs: list[Tensor]
     optimizer: str | None = None
 
-    def make_optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
+    def make_optimizer(self, model: nn.Module, *, capturable: bool = False) -> torch.optim.Optimizer:
         if self.optimizer == "adam":
-            return torch.optim.Adam(model.parameters(), **ADAM)
+            return torch.optim.Adam(model.parameters(), **ADAM, capturable=capturable)
         return torch.optim.SGD(model.parameters(), **SGD)
 
 
