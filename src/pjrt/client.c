@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "base/memory.h"
+#include "pjrt/host_heap.h"
 #include "pjrt/identity.h"
 #include "pjrt/target.h"
 
@@ -137,14 +138,6 @@ static void destroy_client(const Client *client) {
   if (client->handle) error_destroy(PLUGIN_CALL_SURELY(client->api, Client_Destroy, &destroy));
 }
 
-// The CPU plugin allocates and frees megabytes for each product. At first glibc gives such blocks back to the kernel,
-// and faulting them in again takes longer than the product. Once it has freed a large block it keeps those up to that
-// size, of at most 32 MiB. Unlike mallopt, this gives way to the user's settings, and touches no page.
-static void have_malloc_keep_large_blocks(void) {
-  void *volatile block = malloc(31 << 20);
-  free(block);
-}
-
 static Error *start(const RuntimeSettings *settings) {
   // libtpu prints a line of its flags unless told not to.
   setenv("TPU_LOG_STARTUP_SUMMARY", "0", /*overwrite=*/false);
@@ -157,7 +150,7 @@ static Error *start(const RuntimeSettings *settings) {
     destroy_client(&client);
     return error_prefix(error, "Cannot start the PJRT plugin %s", settings->plugin_path);
   }
-  if (!settings->platform->is_accelerator) have_malloc_keep_large_blocks();
+  if (!settings->platform->is_accelerator) host_heap_prepare(client.api);
   pjrt_client = client;
   started = true;
   return NULL;
