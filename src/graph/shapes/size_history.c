@@ -74,8 +74,8 @@ bool history_is_stable(const SizePolicy *policy, RecentSizes *recent, Fingerprin
   if (at == STABLE_SIZES) {
     recent->recent[recent->next] = sizes;
     recent->next = (recent->next + 1) % STABLE_SIZES;
-    recent->uses = 0;
-    recent->first_step = policy->step;
+    recent->uses = recent->steps = 0;
+    recent->last_step = policy->step;
     recent->new_sizes++;
     recent->takes_turns = false;
   } else if ((at + 1) % STABLE_SIZES != recent->next) {
@@ -84,7 +84,9 @@ bool history_is_stable(const SizePolicy *policy, RecentSizes *recent, Fingerprin
   // Lengths that are drawn from a few more than are remembered will take turns for a while by chance.
   if (recent->takes_turns && recent->new_sizes > STABLE_SIZES + 1) patience *= 8;
   recent->uses++;
-  // Counting uses alone would mistake the layers of one deep model for so many steps.
-  int64_t steps = MIN(recent->uses, policy->step - recent->first_step);
-  return steps >= (int64_t)patience * STABLE_STEPS || recent->uses >= (int64_t)patience * STABLE_USES;
+  // Only the steps with a use count. Otherwise the layers of a deep model, at a length that each generate() passes
+  // through once, would be mistaken for so many steps.
+  recent->steps += recent->last_step != policy->step;
+  recent->last_step = policy->step;
+  return recent->steps >= (int64_t)patience * STABLE_STEPS || recent->uses >= (int64_t)patience * STABLE_USES;
 }

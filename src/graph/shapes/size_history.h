@@ -20,7 +20,7 @@ typedef VECTOR(int64_t) Sizes;
 typedef struct {
   Fingerprint recent[STABLE_SIZES];
   int next;
-  int64_t uses, first_step;  // since the last size that was new
+  int64_t uses, steps, last_step;  // since the last size that was new
   int64_t new_sizes;
   bool takes_turns;  // an older one has come back since then
 } RecentSizes;
