@@ -43,7 +43,10 @@ def decode_arguments(model):
 
 def test_the_decode_step_for_a_tpu_donates_the_caches_alone(model):
     recorded = tracing.trace(model.step, decode_arguments(model), {}, TARGET).recorded
-    assert donors_in(recorded.stablehlo(_C.PRINT_FOR_TPU, TARGET)) == [f"{CACHED_TOKENS + PAGE}x3x64xbf16"] * 60
+    assert (
+        donors_in(recorded.stablehlo(_C.PRINT_FOR_TPU, TARGET))
+        == [f"{CACHED_TOKENS // PAGE + 1}x{PAGE}x3x64xbf16"] * 60
+    )
 
 
 @needs_libtpu

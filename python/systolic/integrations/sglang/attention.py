@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
 
+from systolic.integrations._steps import write_slots
 from systolic.integrations.sglang import limits
 from systolic.tpu.ops import paged_attention
 
@@ -28,7 +29,6 @@ class PagedAttention(AttentionBackend):
 
     def __init__(self, runner: Any) -> None:
         self.req_to_token_pool, self.token_to_kv_pool = runner.req_to_token_pool, runner.token_to_kv_pool
-        self._page_size = runner.page_size
 
     def forward_extend(
         self,
@@ -47,12 +47,12 @@ class PagedAttention(AttentionBackend):
         batch = self.forward_metadata
         assert batch is not None
         keys, values = batch.keys[layer.layer_id], batch.values[layer.layer_id]
-        keys.index_put_((batch.slots,), key.to(keys.dtype))
-        values.index_put_((batch.slots,), value.to(values.dtype))
+        write_slots(keys, batch.slots, key)
+        write_slots(values, batch.slots, value)
         output = paged_attention(
             query.reshape(-1, layer.tp_q_head_num, layer.qk_head_dim).to(keys.dtype),
-            keys.unflatten(0, (-1, self._page_size)),
-            values.unflatten(0, (-1, self._page_size)),
+            keys,
+            values,
             batch.page_table,
             batch.query_starts,
             batch.lengths,

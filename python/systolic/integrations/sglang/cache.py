@@ -21,9 +21,13 @@ class DeviceCache(MHATokenToKVPool):
         if self.kv_cache_layout != "nhd":
             raise limits.refusal(f"the cache layout {self.kv_cache_layout}", "unset SGLANG_USE_HND_KVCACHE")
         self.k_buffer, self.v_buffer = (
-            [upload(torch.zeros(shape, dtype=self.store_dtype, device="cpu")) for _ in range(self.layer_num)]
-            for shape in self._kv_buffer_shapes()
+            [self._create_buffer(shape) for _ in range(self.layer_num)] for shape in self._kv_buffer_shapes()
         )
+
+    def _create_buffer(self, shape: tuple[int, ...]) -> torch.Tensor:
+        """It lies on the device in pages, as a step reads it. On the host a step would copy it to reshape it."""
+        pages = torch.zeros(shape, dtype=self.store_dtype, device="cpu").unflatten(0, (-1, self.page_size))
+        return upload(pages).flatten(0, 1)
 
 
 def budget(configurator: Any, free_gib_before_loading: float) -> int:

@@ -38,7 +38,8 @@ class PagedModel:
         self.lm_head: object = None
         self.weights = self._weights.tensors
         unpad_weights(model)
-        self.caches = [*attention.token_to_kv_pool.k_buffer, *attention.token_to_kv_pool.v_buffer]
+        pool = attention.token_to_kv_pool
+        self.caches = [cache.unflatten(0, (-1, pool.page_size)) for cache in (*pool.k_buffer, *pool.v_buffer)]
 
     def step(
         self,
