@@ -23,6 +23,9 @@ def test_a_failure_or_a_hang_costs_only_what_depends_on_it(tmp_path):
     states = run([crash, hang, *later, job(tmp_path, "sound", "")], seconds=5)
     assert states == [jobs.FAILED, jobs.TIMED_OUT, jobs.NOT_RUN, jobs.NOT_RUN, jobs.PASSED]
     assert "ended by signal 6" in crash.log.read_text()
+    for each in (crash, *later):
+        each.copy_files(tmp_path / "kept")
+    assert [path.read_text() for path in (tmp_path / "kept").iterdir()] == [crash.log.read_text()]
 
 
 def test_the_others_are_paused_while_one_is_timed(tmp_path):
@@ -57,17 +60,19 @@ def test_the_report_has_ratios_shares_and_problems(tmp_path):
     for each in own.jobs:
         each.state = jobs.PASSED
     for (_, contender), each in own.steps.items():
-        each.result.write_text(json.dumps({"seconds": times.get(contender, 1e-2), "first": [5.0]}))
+        result = {"seconds": times.get(contender, 1e-2), "first": [5.0], "seconds_to_issue": 5e-4}
+        each.result.write_text(json.dumps(result | ({"launches": 3.0} if contender in plan.OURS else {})))
     work = dict.fromkeys(own.workloads, (5e11, 3e8))
     own.facts.result.write_text(json.dumps({"machine": "a card", "peaks": [1e15, 3e12], "work": work}))
     text = report.text(own, 1)
     assert "Every part passed." in text
     assert "| llama | 10 | 3 | 2 | 1 | 4 | 10 |" in text
     assert "| llama | 5%, 1% | 17%, 3% | 25%, 5% | 50%, 10% |" in text
+    assert "| llama | 0.5 (3) | 0.5 (3) | 0.5 (3) | 0.5 | 0.5 | 0.5 |" in text
     assert "geometric mean 2.00" in text
     assert (text.count("1.05 is NOT MET"), text.count("1.0 is met")) == (1, 1)
 
-    own.steps["mlp", plan.FUSED].result.write_text(json.dumps({"seconds": 1, "first": [float("nan")]}))
+    own.steps["mlp", plan.FUSED].result.write_text(json.dumps(result | {"first": [float("nan")]}))
     broken = own.steps["chain", plan.COMPILED]
     broken.result.unlink()
     broken.state = jobs.FAILED

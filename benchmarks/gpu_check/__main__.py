@@ -20,6 +20,7 @@ def parse() -> argparse.Namespace:
     add = parser.add_argument
     add("--host", action="store_true", help="use the host runtime and small sizes, and so no GPU")
     add("--report", type=Path, default=plan.ROOT / "build/gpu-check.md", help="default: build/gpu-check.md")
+    add("--logs", type=Path, metavar="FOLDER", help="keep each job's whole output and its figures there")
     add(
         "--seconds",
         type=float,
@@ -36,6 +37,7 @@ def main() -> int:
     arguments, start = parse(), time.monotonic()
     destination = arguments.report.expanduser().resolve()
     destination.parent.mkdir(parents=True, exist_ok=True)
+    logs = arguments.logs and arguments.logs.expanduser().resolve()
     os.chdir(plan.ROOT)
     if not plan.KIT.exists() and (
         lacking := [each for each in plan.KIT_PACKAGES if not importlib.util.find_spec(each)]
@@ -53,6 +55,8 @@ def main() -> int:
             for job in own.jobs:
                 if job.state not in (jobs.WAITING, jobs.RUNNING) and job not in announced:
                     announced.add(job)
+                    if logs:
+                        job.copy_files(logs)
                     print(f"{time.monotonic() - start:4.0f} s  {job.name}: {job.state}", flush=True)
 
         seconds = arguments.seconds or (SECONDS_ON_THE_HOST if arguments.host else SECONDS_ON_A_GPU)

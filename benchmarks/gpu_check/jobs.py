@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import os
+import shutil
 import signal
 import subprocess
 import time
@@ -46,6 +47,11 @@ class Job:
     @property
     def result(self) -> Path:
         return self.stem.with_suffix(".json")
+
+    def copy_files(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        for path in filter(Path.exists, (self.log, self.result)):
+            shutil.copy(path, folder)
 
     def start(self) -> None:
         self._began, self.state = time.monotonic(), RUNNING

@@ -43,14 +43,17 @@ def text(plan: Plan, seconds: float) -> str:
         "\n".join(f"- {each}" for each in found) or "Every part passed.",
         f"## Milliseconds a step, at {sizes}",
         f"Eager and Inductor are PyTorch's own, on {'the CPU' if plan.on_host else 'torch.cuda'}.",
-        _table(plan, lambda _, time: f"{1e3 * time:.3g}"),
+        _table(plan, lambda _, result: f"{1e3 * result['seconds']:.3g}"),
         *_ratios(plan),
+        "## The host's part",
+        "Milliseconds until a step begins to wait for its result; and in brackets the programs that it launches.",
+        _table(plan, _hosts_part),
     ]
     if facts and facts["peaks"]:
 
-        def shares(workload: str, time: float) -> str:
+        def shares(workload: str, result: Any) -> str:
             pairs = zip(facts["work"][workload], facts["peaks"], strict=True)
-            return ", ".join(f"{amount / time / peak:.0%}" for amount, peak in pairs)
+            return ", ".join(f"{amount / result['seconds'] / peak:.0%}" for amount, peak in pairs)
 
         lines += [
             "## Shares of the card's peak",
@@ -74,15 +77,20 @@ def _seconds(plan: Plan, workload: str, contender: str) -> float | None:
     return result and result["seconds"]
 
 
+def _hosts_part(_workload: str, result: Any) -> str:
+    launches = f" ({result['launches']:g})" if "launches" in result else ""
+    return f"{1e3 * result['seconds_to_issue']:.3g}{launches}"
+
+
 def _row(cells: Iterable[str]) -> str:
     return f"| {' | '.join(cells)} |"
 
 
-def _table(plan: Plan, cell: Callable[[str, float], str]) -> str:
+def _table(plan: Plan, cell: Callable[[str, Any], str]) -> str:
     rows = [_row(["Workload", *_COLUMNS]), _row(["---"] * (1 + len(_COLUMNS)))]
     for workload in plan.workloads:
-        times = (_seconds(plan, workload, contender) for contender in _COLUMNS)
-        rows.append(_row([workload, *(cell(workload, time) if time else "-" for time in times)]))
+        results = (_result(plan.steps[workload, contender]) for contender in _COLUMNS)
+        rows.append(_row([workload, *(cell(workload, result) if result else "-" for result in results)]))
     return "\n".join(rows)
 
 

@@ -5,6 +5,7 @@ import math
 import os
 import statistics
 import sys
+import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -19,16 +20,18 @@ ROUNDS, ROUND_SECONDS = 5, 0.05
 WARM_UP_STEPS, MOST_WARM_UPS = 3, 6
 
 
-def steps_for(name: str, contender: str, on_gpu: bool) -> Callable[[int], list[float]]:
+def steps_for(
+    name: str, contender: str, on_gpu: bool, before_waiting: Callable[[], None]
+) -> Callable[[int], list[float]]:
     workload = torch_models.build(name, is_large=on_gpu)
     if contender == plan.JAX:
         os.environ.update(JAX_PLATFORMS="cuda" if on_gpu else "cpu", XLA_PYTHON_CLIENT_PREALLOCATE="false")
         from benchmarks.workloads import jax_contenders
 
-        return contenders.repeated(jax_contenders.jit_step(workload))
+        return contenders.repeated(jax_contenders.jit_step(workload, before_waiting))
     ours = {plan.STRICT: PLACES[STRICT], plan.FUSED: PLACES[FUSED], plan.COMPILED: COMPILING_PLACES[COMPILED]}
     place = ours.get(contender) or Place("cuda" if on_gpu else "cpu", compiles=contender == plan.INDUCTOR)
-    return contenders.repeated(contenders.torch_step(place, workload), place)
+    return contenders.repeated(contenders.torch_step(place, workload, before_waiting), place)
 
 
 def warm_up(steps: Callable[[int], list[float]], is_ours: bool) -> None:
@@ -42,15 +45,25 @@ def warm_up(steps: Callable[[int], list[float]], is_ours: bool) -> None:
 
 
 def main(name: str, contender: str, where: str, stem: str) -> None:
-    steps = steps_for(name, contender, where == "gpu")
+    issued: list[float] = []
+    steps = steps_for(name, contender, where == "gpu", lambda: issued.append(time.perf_counter()))
     first = steps(1)
     warm_up(steps, contender in plan.OURS)
     Path(f"{stem}.ready").touch()
     sys.stdin.readline()
     count = math.ceil(ROUND_SECONDS / seconds_for(lambda: steps(1)))
     seconds = statistics.median(seconds_for(lambda: steps(count)) for _ in range(ROUNDS)) / count
+    launches = contender in plan.OURS and torch.tpu.stats()["launches"]
+    issuing = []
+    for _ in range(ROUNDS):
+        start = time.perf_counter()
+        steps(1)
+        issuing.append(issued[-1] - start)
+    result = {"seconds": seconds, "first": first, "seconds_to_issue": statistics.median(issuing)}
+    if contender in plan.OURS:
+        result["launches"] = (torch.tpu.stats()["launches"] - launches) / ROUNDS
     partial = Path(f"{stem}.partial")
-    partial.write_text(json.dumps({"seconds": seconds, "first": first}))
+    partial.write_text(json.dumps(result))
     partial.rename(f"{stem}.json")
 
 

@@ -10,7 +10,9 @@ from benchmarks.workloads import torch_models
 Step = Callable[[], list[float]]
 
 
-def torch_step(place: Place, workload: torch_models.Workload) -> Step:
+def torch_step(
+    place: Place, workload: torch_models.Workload, before_waiting: Callable[[], None] = lambda: None
+) -> Step:
     """It returns its result, and has then finished."""
     model, inputs = workload.model.to(place.device), [each.to(place.device) for each in workload.inputs]
     forward = torch.compile(model, fullgraph=True, dynamic=False) if place.compiles else model
@@ -23,6 +25,7 @@ def torch_step(place: Place, workload: torch_models.Workload) -> Step:
             result.backward()
             update()
             optimizer.zero_grad()
+        before_waiting()
         # Reading the result waits for the rest, but PyTorch/XLA would leave a cache's update pending.
         if optimizer or place.device == "xla":
             place.wait()

@@ -18,13 +18,14 @@ def _as_array(tensor: torch.Tensor) -> jax.Array:
     return jnp.array(tensor.numpy())
 
 
-def jit_step(workload: torch_models.Workload) -> Step:
+def jit_step(workload: torch_models.Workload, before_waiting: Callable[[], None] = lambda: None) -> Step:
     state, fixed = jax.tree.map(_as_array, jax_models.arguments_for(workload))
     jitted = jax.jit(jax_models.step_for(workload), donate_argnums=0)
 
     def step() -> list[float]:
         nonlocal state
         state, result = jitted(state, fixed)
+        before_waiting()
         return jax.device_get(result).astype(float).flatten().tolist()
 
     return step
