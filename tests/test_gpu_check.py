@@ -1,5 +1,6 @@
 """The driver of `make gpu-check`, with small commands for its jobs. CI also runs the real ones, on the host."""
 
+import importlib.metadata
 import json
 import sys
 import textwrap
@@ -52,6 +53,15 @@ def test_the_others_are_paused_while_one_is_timed(tmp_path):
     own = [job(tmp_path, "other", other), job(tmp_path, "timed", timed)]
     assert run(own) == [jobs.PASSED] * 2
     assert own[1].result.read_text() == "True"
+
+
+def test_the_entry_points_need_no_packaging_tool(tmp_path):
+    own = plan.make(tmp_path, 16, on_host=False)
+    assert "-m pip" not in own.build.command[-1]
+    paths = own.checks[0].variables["PYTHONPATH"].split(":")
+    written = next(importlib.metadata.distributions(name="systolic", path=paths))
+    assert written.locate_file("").is_relative_to(tmp_path)
+    assert set(written.entry_points) == set(importlib.metadata.distribution("systolic").entry_points)
 
 
 def test_the_report_has_ratios_shares_and_problems(tmp_path):

@@ -5,6 +5,7 @@ import importlib.util
 import os
 import shlex
 import sys
+import tomllib
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -42,6 +43,7 @@ class Plan:
 
 def make(folder: Path, cores: int, *, on_host: bool, workloads: Sequence[str] = NAMES) -> Plan:
     """The jobs keep their files in the folder."""
+    _write_metadata(folder / "site")
     lacks = not all(map(importlib.util.find_spec, KIT_PACKAGES))
     paths = [ROOT / "python", folder / "site", os.environ.get("PYTHONPATH"), lacks and KIT]
     shared = {
@@ -56,7 +58,7 @@ def make(folder: Path, cores: int, *, on_host: bool, workloads: Sequence[str] = 
         "OMP_NUM_THREADS": "2",
     }
     ours = shared | {"TORCH_TPU_PLATFORM": "host" if on_host else "cuda"}
-    build = Job("build", ["sh", "-ec", _build_script(folder, cores)], folder / "build", shared, max(cores // 2, 2))
+    build = Job("build", ["sh", "-ec", _build_script(cores)], folder / "build", shared, max(cores // 2, 2))
 
     def check(name: str, processes: int, *arguments: object) -> Job:
         return Job(name, _module(*arguments), folder / name.replace(" ", "-"), ours, processes, build)
@@ -88,7 +90,19 @@ def _module(*arguments: object) -> list[str]:
     return [sys.executable, "-m", *map(str, arguments)]
 
 
-def _build_script(folder: Path, cores: int) -> str:
+def _write_metadata(site: Path) -> None:
+    """PyTorch finds the device by an entry point. pip would write it only with a recent scikit-build-core."""
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    name, version = project["name"], project["version"]
+    folder = site / f"{name}-{version}.dist-info"
+    folder.mkdir(parents=True)
+    (folder / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n")
+    with (folder / "entry_points.txt").open("w") as file:
+        for group, entries in project["entry-points"].items():
+            print(f"[{group}]", *(f"{key} = {target}" for key, target in entries.items()), sep="\n", file=file)
+
+
+def _build_script(cores: int) -> str:
     """With what is installed, and nothing from a package index."""
     commands: list[list[object]] = []
     tree = ROOT / "build/extension"
@@ -102,7 +116,4 @@ def _build_script(folder: Path, cores: int) -> str:
             ["cmake", "-S", ROOT, "-B", tree, "-GNinja", f"-DPython_EXECUTABLE={sys.executable}", *settings]
         )
     commands.append(["cmake", "--build", tree, "--parallel", cores, "--target", "install"])
-    # The metadata alone, which has the entry points.
-    metadata = ["--no-index", "--no-build-isolation", "--no-deps", "-Cwheel.cmake=false", "-Cwheel.exclude=systolic/*"]
-    commands.append(_module("pip", "install", "--quiet", *metadata, "--target", folder / "site", ROOT))
     return "\n".join(shlex.join(map(str, command)) for command in commands)
