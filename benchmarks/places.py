@@ -17,6 +17,8 @@ class Place:
     device: str
     mode: str | None = None
     compiles: bool = False
+    compile_mode: str | None = None
+    replays: bool = False
 
     def in_mode(self) -> contextlib.AbstractContextManager[object]:
         if self.mode is None:
@@ -42,10 +44,16 @@ class Place:
 STRICT = "Systolic Strict"
 FUSED = "Systolic DeferAndFuse"
 COMPILED = "Systolic compiled"
+REDUCED = "Systolic reduce-overhead"
+REPLAYED = "Systolic replayed"
 CPU = "PyTorch CPU"
 INDUCTOR = "Inductor"
 PLACES = {STRICT: Place("tpu", "DEFER_NEVER"), FUSED: Place("tpu", "DEFER_AND_FUSE"), CPU: Place("cpu")}
 COMPILING_PLACES = {COMPILED: Place("tpu", "DEFER_NEVER", compiles=True), INDUCTOR: Place("cpu", compiles=True)}
+ONE_LAUNCH_PLACES = {
+    REDUCED: Place("tpu", "DEFER_NEVER", compiles=True, compile_mode="reduce-overhead"),
+    REPLAYED: Place("tpu", "DEFER_AND_FUSE", replays=True),
+}
 
 
 def measure_in_new_process(module: str, name: str, cache: str) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""One step of each workload: compiled against JAX, and DeferAndFuse against compiled and Strict."""
+"""One step of each workload, in each of our ways to run it, against JAX, Inductor and PyTorch on the CPU."""
 
 import contextlib
 import functools
@@ -9,21 +9,35 @@ from collections.abc import Callable, Sequence
 import torch
 
 from benchmarks import memory, peers
-from benchmarks.places import COMPILED, COMPILING_PLACES, CPU, FUSED, PLACES, STRICT
+from benchmarks.places import (
+    COMPILED,
+    COMPILING_PLACES,
+    CPU,
+    FUSED,
+    INDUCTOR,
+    ONE_LAUNCH_PLACES,
+    PLACES,
+    REDUCED,
+    REPLAYED,
+    STRICT,
+)
 from benchmarks.timing import interleave, print_table, seconds_for
 from benchmarks.workloads import NAMES, jax_contenders, torch_models
 from benchmarks.workloads.contenders import repeated, repeated_torch_step
 from systolic import _C, testing
 
 JAX, JAX_HERE = "jax.jit", "JAX's program on our plugin"
-# It shows how much of a difference is the CPU's kernel for products, which is slow on PyTorch's order of weights.
-TRANSPOSED = "Systolic compiled, weights in JAX's order"
 CHECKED_STEPS = 3
 # Wide enough for a TPU's default precision, which multiplies in bfloat16.
 TOLERANCE = {"host": 2e-3, "tpu": 3e-2, "cuda": 3e-2}
 # A turn repeats its step for about this long, so that waking threads is no part of the figure.
 TURN_SECONDS = 0.1
-COMPARED = [(COMPILED, JAX_HERE), (COMPILED, JAX), (FUSED, COMPILED), (STRICT, FUSED)]
+COMPARED = [
+    *((ours, theirs) for ours in (REPLAYED, REDUCED, COMPILED) for theirs in (JAX_HERE, JAX, INDUCTOR)),
+    (FUSED, COMPILED),
+    (FUSED, CPU),
+    (STRICT, FUSED),
+]
 
 
 def check_results(results: dict[str, list[float]]) -> None:
@@ -38,10 +52,8 @@ def contenders_for(stack: contextlib.ExitStack, workload: str) -> dict[str, Call
     torch.compiler.reset()
     # Otherwise one workload's sizes would make another's seem to vary.
     testing.forget_programs()
-    contenders = {name: repeated_torch_step(place, workload) for name, place in (PLACES | COMPILING_PLACES).items()}
-    if not torch_models.build(workload).optimizer:
-        with torch.tpu.LayoutContext(torch.tpu.TpuLayout([0, 1])):
-            contenders[TRANSPOSED] = repeated_torch_step(COMPILING_PLACES[COMPILED], workload)
+    places = PLACES | COMPILING_PLACES | ONE_LAUNCH_PLACES
+    contenders = {name: repeated_torch_step(place, workload) for name, place in places.items()}
     contenders[JAX] = repeated(jax_contenders.jit_step(torch_models.build(workload)))
     contenders[JAX_HERE] = repeated(jax_contenders.on_our_plugin_step(workload))
     results = {name: steps(CHECKED_STEPS) for name, steps in contenders.items()}
@@ -59,7 +71,7 @@ def measure(workload: str, rounds: int) -> dict[str, list[float]]:
         counts = {name: math.ceil(TURN_SECONDS / seconds_for(steps)) for name, steps in contenders.items()}
         seconds = interleave({name: functools.partial(contenders[name], counts[name]) for name in counts}, rounds)
         each_step = {name: [time / counts[name] for time in times] for name, times in seconds.items()}
-        print_table(each_step, "ms", [JAX_HERE, JAX, COMPILED])
+        print_table(each_step, "ms", [JAX_HERE, JAX, CPU])
         strict, fused = (
             statistics.median(memory.added_bytes(contenders[name]) for _ in range(5)) for name in (STRICT, FUSED)
         )

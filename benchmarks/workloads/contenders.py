@@ -1,5 +1,6 @@
 """One step of a workload in PyTorch, wherever it runs."""
 
+import functools
 from collections.abc import Callable
 
 import torch
@@ -15,23 +16,50 @@ def torch_step(
 ) -> Step:
     """It returns its result, and has then finished."""
     model, inputs = workload.model.to(place.device), [each.to(place.device) for each in workload.inputs]
-    forward = torch.compile(model, fullgraph=True, dynamic=False) if place.compiles else model
-    optimizer = workload.optimizer and workload.make_optimizer(model)
-    update = optimizer and (torch.compile(optimizer.step) if place.compiles else optimizer.step)
+    compile_ = functools.partial(torch.compile, mode=place.compile_mode)
+    forward = compile_(model, fullgraph=True, dynamic=False) if place.compiles else model
+    optimizer = workload.optimizer and workload.make_optimizer(model, capturable=place.replays)
+    update = optimizer and (compile_(optimizer.step) if place.compiles else optimizer.step)
 
-    def step() -> list[float]:
+    def work() -> torch.Tensor:
         result = forward(*inputs)
         if optimizer:
             result.backward()
             update()
             optimizer.zero_grad()
+        return result.detach()
+
+    issue = _replayed(work, place) if place.replays else work
+    # Reading the result waits for its launch, but the update may be another, and PyTorch/XLA would leave a cache's
+    # update pending.
+    waits = (optimizer and not place.replays) or place.device == "xla"
+
+    def step() -> list[float]:
+        result = issue()
         before_waiting()
-        # Reading the result waits for the rest, but PyTorch/XLA would leave a cache's update pending.
-        if optimizer or place.device == "xla":
+        if waits:
             place.wait()
-        return result.detach().cpu().flatten().tolist()
+        return result.cpu().flatten().tolist()
 
     return step
+
+
+def _replayed(work: Callable[[], torch.Tensor], place: Place) -> Callable[[], torch.Tensor]:
+    """The first step runs as it is, which makes the optimizer's state. The second is captured."""
+    module = torch.get_device_module(place.device)
+    graph, results = module.CUDAGraph(), []
+
+    def issue() -> torch.Tensor:
+        if not results:
+            results.append(work())
+            return results[0]
+        if len(results) == 1:
+            with module.graph(graph):
+                results.append(work())
+        graph.replay()
+        return results[1]
+
+    return issue
 
 
 def repeated(step: Step, place: Place = PLACES[CPU]) -> Callable[[int], list[float]]:

@@ -40,6 +40,8 @@ typedef enum {
   CAN_FUSE_BIAS = 1 << 5,  // a bias that is added to a narrow convolution's result joins it before that is rounded
   // Slices and their kin keep every bit of a narrow float. Without this, buffers hold those as unsigned integers.
   CAN_MOVE_NARROW = 1 << 6,
+  // The maximum and minimum of floats are reduced in vectors. Without this they are reduced as integers.
+  CAN_REDUCE_FLOATS = 1 << 7,
 } Capability;
 
 // All that a lowering may know of where its program will run.
@@ -130,6 +132,9 @@ typedef struct {
 Vals builder_emit_instruction(Builder *b, const Instruction *instruction);
 // The usual case: one result and no region.
 Val builder_emit(Builder *b, const char *name, DType dtype, Shape shape, Vals operands, const char *attributes);
+// The same for one whose operands all have the shape of its result, and which treats each element alike.
+Val builder_emit_elementwise(Builder *b, const char *name, DType dtype, Shape shape, Vals operands,
+                             const char *attributes);
 
 // One whose only result is an XLA tuple of the given results. Only another instruction or a function can take that.
 Val builder_emit_tuple(Builder *b, Instruction instruction);

@@ -130,10 +130,11 @@ Recorded::Recorded(const py::function &function, const Tensors &examples, bool m
                    const std::optional<std::string> &name, int64_t bucket_size)
     : mirrors_(mirrors), argument_count_(examples.size()) {
   Scope outer = current_scope();
-  std::unique_ptr<Recorder, void (*)(Recorder *)> recorder(recorder_create(outer.device, outer.recorder),
+  std::unique_ptr<Recorder, void (*)(Recorder *)> recorder(recorder_create(outer.device, outer.recorder, mirrors),
                                                            recorder_destroy);
   Overrides overrides = current_overrides();
   overrides.recorder = recorder.get();
+  if (mirrors) overrides.capture = nullptr;
   overrides.label = nullptr;  // each call brings its own
   enter_overrides(overrides);
   auto leave = c10::make_scope_exit(leave_overrides);
@@ -199,9 +200,8 @@ py::list Recorded::call(const Tensors &arguments) const {
     Scope scope = current_scope();
     if (scope.site && mirrors_) report_compiled_graph(*this);
     c10::SmallVector<Storage *, 8> storages(result_count_, nullptr);
-    Error *error = recording_call(
-        &scope, recording(), parameters_for(arguments).data(), [] { return next_random_key(default_generator()); },
-        storages.data());
+    KeySource keys = {[](void *, uint64_t) { return next_random_key(default_generator()); }};
+    Error *error = recording_call(&scope, recording(), parameters_for(arguments).data(), keys, storages.data());
     results.reserve(result_count_);
     for (size_t i = 0; i < result_count_ && storages[i]; i++)
       results.push_back(wrap(storages[i], *recording_result(recording(), static_cast<int>(i))));
@@ -268,6 +268,8 @@ void bind_recordings(py::module_ &m) {
              Error *error = recording_captures(recorded.recording(), &results);
              return wrap_all(error, results);
            })
+      .def("set_role", [](const Recorded &recorded,
+                          int role) { recording_set_role(recorded.recording(), static_cast<GraphRole>(role)); })
       .def("device_count", [](const Recorded &recorded) { return recording_device_count(recorded.recording()); })
       .def("stablehlo", &Recorded::stablehlo, py::arg("form"), py::arg("target") = py::none());
   m.attr("PRINT_PLAIN") = static_cast<int>(PRINT_PLAIN);
@@ -283,13 +285,6 @@ void bind_recordings(py::module_ &m) {
   m.def("set_literal", [](bool is_literal) {
     if (Recorder *recorder = peek_scope().recorder) recorder_set_literal(recorder, is_literal);
   });
-  m.def(
-      "cut_for_compiled_graph",
-      [] {
-        Scope scope = current_scope();
-        if (!scope.gathers) check(graph_flush(&scope, CUT_RECORDING));
-      },
-      py::call_guard<py::gil_scoped_release>());
 }
 
 }  // namespace systolic

@@ -137,7 +137,10 @@ at::Tensor &copy_(at::Tensor &self, const at::Tensor &source, bool non_blocking)
   if (source.requires_grad() && !at::GradMode::is_enabled()) marks.fixed = ~marks.varying;
   if (non_blocking && self.is_privateuseone() != source.is_privateuseone() && start_copy(self, source, marks))
     return self;
-  if (!source.is_privateuseone()) {
+  if (Capture *capture = source.is_cpu() ? current_overrides().capture : nullptr;
+      capture && is_pinned(source.storage().data())) {
+    copy_(self, upload_at_each_replay(*capture, source), false);
+  } else if (!source.is_privateuseone()) {
     upload(self, source, marks);
   } else if (self.is_privateuseone()) {
     at::assert_no_partial_overlap(self, source);
@@ -164,10 +167,12 @@ at::Tensor copy_from_and_resize(const at::Tensor &source, const at::Tensor &to) 
 }
 
 // Without this, Module.to would replace each parameter, which unties weights and orphans the optimizer.
+// Little else asks, so this also shows which tensors are parameters.
 bool can_share_data(const at::Tensor &self, const at::Tensor &from) {
   auto is_plain = [](const at::Tensor &t) {
     return (t.is_cpu() || t.is_privateuseone()) && t.layout() == at::kStrided && !t.is_quantized() && !t.is_nested();
   };
+  if (is_plain(self) && is_plain(from)) mark_parameter(from);
   return (is_plain(self) && is_plain(from)) ||
          self.unsafeGetTensorImpl()->has_compatible_shallow_copy_type(from.key_set());
 }

@@ -48,6 +48,14 @@ void storage_suggest_shape(Storage *storage, const View *view) {
   device_unlock(storage->device);
 }
 
+void storage_mark_parameter(Storage *storage) {
+  if (device_is_forked(storage->device)) return;
+  device_lock(storage->device);
+  storage->is_parameter = true;
+  if (storage->value) storage->value->order.is_parameter = true;
+  device_unlock(storage->device);
+}
+
 int64_t storage_bytes(const Storage *storage) { return storage->bytes; }
 
 uintptr_t storage_address(const Storage *storage) { return storage->address; }
@@ -90,7 +98,7 @@ Error *storage_move(const Scope *scope, Storage *to, Storage *from, int64_t byte
   TRY(storage_copy(scope, to, from, bytes));
   if (scope->recorder || !to->value) return NULL;
   TRY(graph_flush(scope, CUT_RESIZE));
-  return graph_await_launches(scope->device);
+  return graph_await_launches(scope);
 }
 
 int storage_layout(Storage *storage, int64_t extents[MAX_RANK], int64_t order[MAX_RANK]) {

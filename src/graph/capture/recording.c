@@ -5,6 +5,7 @@
 #include "graph/capture/recording_data.h"
 #include "graph/eager/cut_policy.h"
 #include "graph/eager/record.h"
+#include "graph/eager/steps.h"
 #include "graph/exec/cut.h"
 #include "graph/exec/enter.h"
 #include "graph/exec/runner.h"
@@ -12,25 +13,31 @@
 #include "graph/exec/wait.h"
 #include "lowering/composite.h"
 
+void recording_free(Recording *recording) {
+  block_release(&recording->block);
+  values_release(&recording->captures);
+  for (int i = 0; i < recording->parameters.count; i++) geometry_release(recording->parameters.items[i].geometry);
+  for (int i = 0; i < recording->results.count; i++) geometry_release(recording->results.items[i].geometry);
+  VECTOR_FREE(recording->parameters);
+  VECTOR_FREE(recording->results);
+  free(recording);
+}
+
 void recording_destroy(Recording *recording) {
   Device *device = recording->device;
   if (device_is_forked(device)) return;
   device_lock(device);
-  block_release(&recording->block);
-  values_release(&recording->captures);
-  for (int i = 0; i < recording->parameters.count; i++) geometry_release(recording->parameters.items[i].geometry);
-  for (int i = 0; i < recording->results.count; i++) geometry_release(recording->results.items[i]);
+  recording_free(recording);
   device_unlock(device);
-  VECTOR_FREE(recording->parameters);
-  VECTOR_FREE(recording->results);
-  free(recording);
 }
 
 const View *recording_parameter(const Recording *recording, int index) {
   return &recording->parameters.items[index].geometry->view;
 }
 
-const View *recording_result(const Recording *recording, int index) { return &recording->results.items[index]->view; }
+const View *recording_result(const Recording *recording, int index) {
+  return &recording->results.items[index].geometry->view;
+}
 
 Error *recording_key(const Scope *scope, int count, const Tensor *tensors, Hasher *key) {
   Device *device = scope->device;
@@ -55,6 +62,10 @@ int recording_device_count(const Recording *recording) { return block_device_cou
 void recording_expect_varying(Recording *recording, int parameter, DimSet dims) {
   recording->parameters.items[parameter].varying |= dims;
   recording->pads |= dims && recording->block.plans.count && !recording_device_count(recording);
+}
+
+void recording_set_role(Recording *recording, GraphRole role) {
+  if (!recording_device_count(recording)) recording->role = role;
 }
 
 static DimSet lacking_padding(const Parameter *parameter, const Tensor *argument, int64_t bucket_size) {
@@ -124,7 +135,12 @@ static Error *add_node(const Scope *scope, const Recording *recording, const Ten
   TRY(check_inputs_not_lost(block->plans.items[0], device->inputs.items));
   Node *node = node_create(block->plans.items[0], device->inputs.items, numbers, scope);
   if (scope->recorder && node->plan->device_count) recorder_keep(scope->recorder, node->results[0]);
-  for (int i = 0; i < block->result_count; i++) VECTOR_PUSH(*values, node->results[i]);
+  int64_t bytes = 0;
+  for (int i = 0; i < block->result_count; i++) {
+    VECTOR_PUSH(*values, node->results[i]);
+    bytes += node->plan->results[i].geometry->bytes;
+  }
+  if (!scope->recorder) steps_note_node(scope, node->plan, bytes);
   return NULL;
 }
 
@@ -138,10 +154,12 @@ static Error *apply(const Scope *scope, const Recording *recording, const Tensor
   ValueVector values = {0};
   Error *error = add_node(scope, recording, arguments, numbers, &values);
   int output = 0;
-  for (; !error && output < recording->results.count; output++)
-    results[output] =
-        storage_create_holding(value_retain(output_value(&recording->block, &values, output)),
-                               geometry_retain(recording->results.items[output]), recorder_id(scope->recorder));
+  for (; !error && output < recording->results.count; output++) {
+    const RecordedResult *result = &recording->results.items[output];
+    if (result->is_dropped) continue;
+    results[output] = storage_create_holding(value_retain(output_value(&recording->block, &values, output)),
+                                             geometry_retain(result->geometry), recorder_id(scope->recorder));
+  }
   for (int i = 0; !error && i < recording->parameters.count; i++) {
     const Parameter *parameter = &recording->parameters.items[i];
     if (!parameter->is_changed) continue;
@@ -152,34 +170,46 @@ static Error *apply(const Scope *scope, const Recording *recording, const Tensor
   return error;
 }
 
-static Number *numbers_with_new_keys(const Block *block, uint64_t (*next_key)(void)) {
+Number *recording_numbers(const Recording *recording, KeySource keys) {
+  const Block *block = &recording->block;
   if (!block->numbers.count) return NULL;
   Number *numbers = mem_copy(block->numbers.items, (size_t)block->numbers.count * sizeof(Number));
   for (int i = 0; i < block->numbers.count; i++)
-    if (numbers[i].role == NUMBER_KEY) numbers[i].integer = (int64_t)next_key();
+    if (numbers[i].role == NUMBER_KEY)
+      numbers[i].integer = (int64_t)keys.next(keys.context, (uint64_t)numbers[i].integer);
   return numbers;
 }
 
 static bool launches_calls(const Scope *scope) { return !scope->recorder && !scope->gathers; }
 
-static Error *call(const Scope *scope, Recording *recording, const Tensor *arguments, const Number *numbers,
-                   Storage **results) {
+// Only a value that has been cut can be padded. A backward graph's arguments have their padding from the forward graph.
+static bool pads_pending_argument(const Recording *recording, const Tensor *arguments) {
+  for (int i = 0; recording->pads && recording->role == GRAPH_BEGINS_STEP && i < recording->parameters.count; i++) {
+    const Value *value = arguments[i].storage->value;
+    if (recording->parameters.items[i].varying && value && value->node) return true;
+  }
+  return false;
+}
+
+Error *recording_call_with(const Scope *scope, Recording *recording, const Tensor *arguments, const Number *numbers,
+                           Storage **results) {
   int64_t queued_before = queue_count(scope->device);
-  if (launches_calls(scope)) cut_everything(scope, CUT_RECORDING);
+  if (launches_calls(scope) && pads_pending_argument(recording, arguments)) cut_everything(scope, CUT_RECORDING);
+  if (launches_calls(scope)) cut_policy_begin_graph(scope, recording->role);
   TRY(pad_arguments(scope, recording, arguments));
   TRY(apply(scope, recording, arguments, numbers, results));
   if (!launches_calls(scope)) return NULL;
-  cut_everything(scope, CUT_RECORDING);
+  cut_policy_end_graph(scope, recording->role);
   return launch_cuts(scope, queued_before);
 }
 
-Error *recording_call(const Scope *scope, Recording *recording, const Tensor *arguments, uint64_t (*next_key)(void),
+Error *recording_call(const Scope *scope, Recording *recording, const Tensor *arguments, KeySource keys,
                       Storage **results) {
   TRY(check_arguments(recording, arguments));
-  Number *numbers = numbers_with_new_keys(&recording->block, next_key);
+  Number *numbers = recording_numbers(recording, keys);
   Error *error = device_enter(scope->device);
   if (!error) {
-    error = call(scope, recording, arguments, numbers, results);
+    error = recording_call_with(scope, recording, arguments, numbers, results);
     device_unlock(scope->device);
   }
   free(numbers);
@@ -188,7 +218,8 @@ Error *recording_call(const Scope *scope, Recording *recording, const Tensor *ar
 
 // Makes the call, finds its program, and undoes the call. The old values are held, not referred to, so that they are
 // seen to be free for donation, as they will be.
-static Error *find_program(const Scope *scope, const Recording *recording, const Tensor *arguments, Program **program) {
+static Error *find_program(const Scope *scope, const Recording *recording, const Tensor *arguments, Moves *moves,
+                           Program **program) {
   int count = recording->parameters.count;
   Storage *saved = mem_zeroed((size_t)count * sizeof *saved);
   Storage **results = mem_zeroed((size_t)recording->results.count * sizeof(Storage *));
@@ -198,26 +229,35 @@ static Error *find_program(const Scope *scope, const Recording *recording, const
     if (saved[i].geometry) geometry_retain(saved[i].geometry);
     if (saved[i].value) saved[i].value->holds++;
   }
-  Error *error = apply(scope, recording, arguments, recording->block.numbers.items, results);
-  if (!error) error = cut_prepare(scope, CUT_RECORDING, program);
+  // This call is no part of any backward pass.
+  Scope apart = *scope;
+  apart.pass = PASS_NONE;
+  Error *error = apply(&apart, recording, arguments, recording->block.numbers.items, results);
+  if (!error) error = cut_prepare(scope, CUT_RECORDING, moves, program);
   for (int i = 0; i < count; i++) {
     if (!recording->parameters.items[i].is_changed) continue;
     storage_set(arguments[i].storage, saved[i].value ? value_retain(saved[i].value) : NULL, saved[i].geometry);
     if (saved[i].value) value_unhold(saved[i].value);
   }
-  for (int i = 0; i < recording->results.count && results[i]; i++) storage_free(results[i]);
+  for (int i = 0; i < recording->results.count; i++)
+    if (results[i]) storage_free(results[i]);
   free(results);
   free(saved);
   return error;
 }
 
-static Error *prepare(const Scope *scope, Recording *recording, const Tensor *arguments, bool waits) {
+Error *recording_compile(const Scope *scope, Recording *recording, const Tensor *arguments, bool waits) {
   cut_everything(scope, CUT_RECORDING);
   TRY(pad_arguments(scope, recording, arguments));
   // Padding releases the lock, and other threads' nodes must not become part of that program.
   cut_everything(scope, CUT_RECORDING);
   Program *program = NULL;
-  TRY(find_program(scope, recording, arguments, &program));
+  Moves moves = {0};
+  TRY(find_program(scope, recording, arguments, &moves, &program));
+  if (moves.count) {
+    cut_moves(&moves, scope->options);
+    TRY(find_program(scope, recording, arguments, NULL, &program));
+  }
   queue_run(scope->device);
   if (!program) return NULL;
   Error *error = waits ? wait_for_compile(scope->device, program->executable) : NULL;
@@ -229,7 +269,7 @@ Error *recording_prepare(const Scope *scope, Recording *recording, const Tensor 
   TRY(check_arguments(recording, arguments));
   if (!launches_calls(scope)) return NULL;
   TRY(device_enter(scope->device));
-  Error *error = prepare(scope, recording, arguments, waits);
+  Error *error = recording_compile(scope, recording, arguments, waits);
   device_unlock(scope->device);
   return error;
 }

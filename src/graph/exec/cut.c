@@ -2,11 +2,15 @@
 
 #include "graph/compile/describe.h"
 #include "graph/compile/program_cache.h"
+#include "graph/core/memory.h"
+#include "graph/core/undo.h"
 #include "graph/exec/lists.h"
 #include "graph/exec/queue.h"
 #include "pjrt/check.h"
 
 enum { QUICK_START_OPS = 128, QUICK_START_OPS_PER_PROGRAM = 12 };
+// A longer training step compiles in the background.
+enum { LONGEST_AWAITED_STEP = 2048 };
 
 // Each cut reuses these, so that it allocates nothing.
 struct CutScratch {
@@ -15,6 +19,7 @@ struct CutScratch {
   Subgraph subgraph;
   ListOps list_ops;
   Map list_uses;
+  OrderCache orders;
   CutReason last_reason;
 };
 
@@ -25,6 +30,7 @@ void cut_scratch_destroy(CutScratch *scratch) {
   VECTOR_FREE(scratch->outputs);
   VECTOR_FREE(scratch->list_ops);
   map_destroy(&scratch->list_uses, free);
+  order_cache_clear(&scratch->orders);
   subgraph_destroy(&scratch->subgraph);
   free(scratch);
 }
@@ -64,6 +70,8 @@ static bool is_worth_bypassing(const Subgraph *whole) {
   return is_worth_it;
 }
 
+static bool is_long_step(const Subgraph *step) { return block_op_count(&step->block) > LONGEST_AWAITED_STEP; }
+
 // Queues the subgraph's launch, which takes the nodes. Otherwise it returns false, with *failure set if there is no
 // program. If there is, the nodes should run one by one while it compiles.
 static bool try_launch(Device *device, const NodeVector *cut, const ProgramRequest *request, Failure *cause,
@@ -97,12 +105,14 @@ static bool try_launch(Device *device, const NodeVector *cut, const ProgramReque
   return true;
 }
 
-// Launches the nodes while leaving them pending, for a new value that equals the given one.
-static Value *launch_copy(Device *device, const NodeVector *needed, Value *value, const ProgramRequest *request) {
+// Launches the nodes while leaving them pending, for a new value that equals the given one, in the order.
+static Value *launch_copy(Device *device, const NodeVector *needed, Value *value, const int64_t *order,
+                          const ProgramRequest *request) {
   Subgraph *subgraph = &device->cut_scratch->subgraph;
   ValueVector *outputs = &device->cut_scratch->outputs;
   subgraph_fill(device, subgraph, 0, NULL, needed);
   subgraph_add_output(subgraph, value);
+  subgraph->output_order = order;
   subgraph_seal(subgraph, INT64_MAX);
   Value *copy = value_create(device, NULL, NULL);
   outputs->count = 0;
@@ -113,6 +123,28 @@ static Value *launch_copy(Device *device, const NodeVector *needed, Value *value
   value_fail(copy, failure);
   failure_release(failure);
   return copy;
+}
+
+// The old value is pinned, so that a move that fails, or finds no room, is not tried at every step.
+static void move(Value *old, const WantedOrder *to, const CompileOptions *options) {
+  Device *device = old->device;
+  OrderHistory history = {old->order.is_parameter, old->order.is_pinned,
+                          old->order.moves + (old->order.moves < UINT8_MAX)};
+  old->order.is_pinned = true;
+  if (!memory_has_room_for(device, old->shape->bytes) || !value_can_be_replaced(old)) return;
+  ProgramRequest request = {options, CUT_LAYOUT, .must_be_unpadded = true};
+  Value *moved = launch_copy(device, &(NodeVector){0}, old, to->is_row_major ? NULL : to->order, &request);
+  moved->order = history;
+  if (!moved->failure) value_replace(old, moved);
+  value_release(moved);
+}
+
+void cut_moves(Moves *moves, const CompileOptions *options) {
+  for (const Move *each = moves->items; each < moves->items + moves->count; each++) {
+    move(each->value, &each->to, options);
+    value_unhold(each->value);
+  }
+  VECTOR_FREE(*moves);
 }
 
 static void fail_node(Device *device, Node *node, Failure *failure) {
@@ -159,7 +191,7 @@ static void make_inputs_plain(Device *device, const NodeVector *cut, const Compi
   }
   for (int i = 0; i < odd.count; i++) {
     ProgramRequest request = {options, CUT_COLLECTIVE, .must_be_unpadded = true};
-    replace_input(cut, odd.items[i], launch_copy(device, &(NodeVector){0}, odd.items[i], &request));
+    replace_input(cut, odd.items[i], launch_copy(device, &(NodeVector){0}, odd.items[i], NULL, &request));
   }
   values_release(&odd);
 }
@@ -171,8 +203,15 @@ static bool flatten(Device *device, const NodeVector *cut, const CompileOptions 
   if (is_shared) make_inputs_plain(device, cut, options);
   subgraph_fill(device, subgraph, 0, NULL, cut);
   choose_outputs(device, cut);
+  if (!is_shared) subgraph->orders = ORDERS_OF_OUTPUTS;
   subgraph_seal(subgraph, is_shared ? cut->items[0]->sequence : 0);
   return is_shared;
+}
+
+// A rank's own history must not shape a program that all share.
+static void choose_moves(Device *device, bool is_shared, Moves *moves) {
+  CutScratch *scratch = device->cut_scratch;
+  if (!is_shared) orders_choose_moves(&scratch->orders, &scratch->subgraph, device->settings.target, moves);
 }
 
 // Oldest first, so that no node is freed as dead before its own turn. The outputs have no padding, as those of the
@@ -196,16 +235,25 @@ static void launch_one_by_one(Device *device, const NodeVector *cut, const Compi
   }
 }
 
-static void cut_together(const NodeVector *cut, const Scope *scope, CutReason reason) {
+// Returns false if it has left the nodes pending, as it does with a whole step whose program is not ready.
+static bool cut_together(const NodeVector *cut, const Scope *scope, CutReason reason, bool is_step) {
   Device *device = scope->device;
   bool is_shared = flatten(device, cut, scope->options);
-  bool can_bypass = scope->mode == MODE_FUSE && !scope->is_deterministic && reason != CUT_RECORDING &&
-                    !check_is_enabled() && !is_shared;
+  Moves moves = {0};
+  choose_moves(device, is_shared, &moves);
+  if (moves.count) {
+    cut_moves(&moves, scope->options);
+    flatten(device, cut, scope->options);
+  }
+  ProgramRequest request = {scope->options, reason, .is_step = is_step};
+  if (!scope->is_deterministic && !check_is_enabled() && !is_shared) {
+    if (is_step) request.can_bypass = is_long_step;
+    if (!is_step && scope->mode == MODE_FUSE && reason != CUT_RECORDING) request.can_bypass = is_worth_bypassing;
+  }
   Failure *failure;
-  if (try_launch(device, cut, &(ProgramRequest){scope->options, reason, can_bypass ? is_worth_bypassing : NULL}, NULL,
-                 &failure))
-    return;
+  if (try_launch(device, cut, &request, NULL, &failure)) return true;
   if (!failure) {
+    if (is_step) return false;
     launch_one_by_one(device, cut, &scope->options, CUT_QUICK_START, NULL);
   } else if (cut->count == 1) {
     fail_node(device, cut->items[0], failure);
@@ -214,6 +262,7 @@ static void cut_together(const NodeVector *cut, const Scope *scope, CutReason re
     launch_one_by_one(device, cut, NULL, CUT_AFTER_FAILURE, failure);
   }
   failure_release(failure);
+  return true;
 }
 
 // A program has one status word, so its checks must all be one thread's. That yields to what the ranks must share.
@@ -231,33 +280,36 @@ void cut_note_list_op(Device *device, int64_t first_sequence) {
   list_ops_add(&device->cut_scratch->list_ops, device, first_sequence);
 }
 
-static void cut_in_parts(const NodeVector *cut, const Scope *scope, CutReason reason) {
+static bool cut_in_parts(const NodeVector *cut, const Scope *scope, CutReason reason, bool is_step) {
   CutScratch *scratch = scope->device->cut_scratch;
   ListSetting setting = LISTS_OF_FUSED_STEP;
-  if (reason == CUT_REPEAT || scratch->last_reason == CUT_REPEAT) setting = LISTS_OF_BROKEN_STEP;
+  if (!is_step && (reason == CUT_REPEAT || scratch->last_reason == CUT_REPEAT)) setting = LISTS_OF_BROKEN_STEP;
   if (reason == CUT_EACH_OP || reason == CUT_DEBUG) setting = lists_note_use(&scratch->list_uses, cut);
   Parts parts = lists_divide(cut, &scratch->list_ops, setting);
-  for (int i = 0, first = 0; i < parts.ends.count; first = parts.ends.items[i++])
-    cut_together(&(NodeVector){parts.nodes.items + first, parts.ends.items[i] - first}, scope, reason);
+  bool is_cut = true;
+  for (int i = 0, first = 0; is_cut && i < parts.ends.count; first = parts.ends.items[i++])
+    is_cut =
+        cut_together(&(NodeVector){parts.nodes.items + first, parts.ends.items[i] - first}, scope, reason, is_step);
   VECTOR_FREE(parts.nodes);
   VECTOR_FREE(parts.ends);
+  return is_cut;
 }
 
-static void cut_nodes(const Scope *scope, CutReason reason) {
+static bool cut_nodes(const Scope *scope, CutReason reason, bool is_step) {
   Device *device = scope->device;
   NodeVector *nodes = &device->cut_scratch->nodes;
-  for (int first = 0, count; first < nodes->count; first += count) {
+  bool is_cut = true;
+  for (int first = 0, count; is_cut && first < nodes->count; first += count) {
     count = nodes->count - first;
     if (count > 1) count = count_for_one_thread(&(NodeVector){nodes->items + first, count});
     NodeVector cut = {nodes->items + first, count};
     // How a list is divided depends on its padding, which may differ among the ranks.
-    if (count > LONGEST_WHOLE_LIST && !communicates(&cut))
-      cut_in_parts(&cut, scope, reason);
-    else
-      cut_together(&cut, scope, reason);
+    bool divides = count > LONGEST_WHOLE_LIST && !communicates(&cut);
+    is_cut = (divides ? cut_in_parts : cut_together)(&cut, scope, reason, is_step);
   }
   device->cut_scratch->last_reason = reason;
   nodes->count = 0;
+  return is_cut;
 }
 
 static bool launch_together(Device *device, const NodeVector *cut) {
@@ -297,12 +349,19 @@ void cut_failed_nodes(Device *device) {
   }
 }
 
-void cut_before(int64_t boundary, const Scope *scope, CutReason reason) {
-  Device *device = scope->device;
-  NodeVector *nodes = &device->cut_scratch->nodes;
+static void list_nodes_before(Device *device, int64_t boundary) {
   for (Node *node = device->oldest_node; node && node->sequence < boundary; node = node->newer)
-    VECTOR_PUSH(*nodes, node);
-  cut_nodes(scope, reason);
+    VECTOR_PUSH(device->cut_scratch->nodes, node);
+}
+
+void cut_before(int64_t boundary, const Scope *scope, CutReason reason) {
+  list_nodes_before(scope->device, boundary);
+  cut_nodes(scope, reason, false);
+}
+
+bool cut_step(int64_t boundary, const Scope *scope, CutReason reason) {
+  list_nodes_before(scope->device, boundary);
+  return cut_nodes(scope, reason, true);
 }
 
 Value *cut_for(Value *value, const Scope *scope, CutReason reason) {
@@ -313,26 +372,27 @@ Value *cut_for(Value *value, const Scope *scope, CutReason reason) {
     nodes->count = 0;
     cut_before(INT64_MAX, scope, reason);
   } else if (scope->is_spmd) {
-    Value *copy = launch_copy(device, nodes, value, &(ProgramRequest){scope->options, reason});
+    Value *copy = launch_copy(device, nodes, value, NULL, &(ProgramRequest){scope->options, reason});
     nodes->count = 0;
     return copy;
   } else {
-    cut_nodes(scope, reason);
+    cut_nodes(scope, reason, false);
   }
   return value_retain(value);
 }
 
-Error *cut_prepare(const Scope *scope, CutReason reason, Program **out) {
+Error *cut_prepare(const Scope *scope, CutReason reason, Moves *moves, Program **out) {
   Device *device = scope->device;
   Subgraph *subgraph = &device->cut_scratch->subgraph;
   NodeVector *nodes = &device->cut_scratch->nodes;
   *out = NULL;
-  for (Node *node = device->oldest_node; node; node = node->newer) VECTOR_PUSH(*nodes, node);
+  list_nodes_before(device, INT64_MAX);
   if (!nodes->count) return NULL;
-  flatten(device, nodes, scope->options);
+  bool is_shared = flatten(device, nodes, scope->options);
+  if (moves) choose_moves(device, is_shared, moves);
   for (int n = 0; n < nodes->count; n++) node_make_optional(nodes->items[n]);
   nodes->count = 0;
-  if (failure_among_inputs(subgraph)) return NULL;
+  if (failure_among_inputs(subgraph) || (moves && moves->count)) return NULL;
   BoundProgram bound;
   TRY(program_cache_get(device, subgraph, &(ProgramRequest){scope->options, reason}, &bound));
   *out = program_retain(bound.program);
