@@ -76,9 +76,9 @@ def test_the_report_has_ratios_shares_and_problems(tmp_path):
     own.facts.result.write_text(json.dumps({"machine": "a card", "peaks": [1e15, 3e12], "work": work}))
     text = report.text(own, 1)
     assert "Every part passed." in text
-    assert "| llama | 10 | 3 | 2 | 1 | 4 | 10 |" in text
-    assert "| llama | 5%, 1% | 17%, 3% | 25%, 5% | 50%, 10% |" in text
-    assert "| llama | 0.5 (3) | 0.5 (3) | 0.5 (3) | 0.5 | 0.5 | 0.5 |" in text
+    assert "| llama | 10 | 3 | 2 | 10 | 10 | 1 | 4 | 10 |" in text
+    assert "| llama | 5%, 1% | 17%, 3% | 25%, 5% | 5%, 1% | 5%, 1% | 50%, 10% |" in text
+    assert "| llama | 0.5 (3) | 0.5 (3) | 0.5 (3) | 0.5 (3) | 0.5 (3) | 0.5 | 0.5 | 0.5 |" in text
     assert "geometric mean 2.00" in text
     assert (text.count("1.05 is NOT MET"), text.count("1.0 is met")) == (1, 1)
 

@@ -18,9 +18,10 @@ KIT = ROOT / "build/gpu-kit"
 KIT_PACKAGES = ("xla_plugins", "expecttest")
 
 COMPILED, JAX, FUSED, EAGER, INDUCTOR, STRICT = "compiled", "jax.jit", "DeferAndFuse", "eager", "Inductor", "Strict"
+REDUCED, REPLAYED = "reduce-overhead", "replayed"
 # Those that the targets need come first, in case time runs out.
-CONTENDERS = (JAX, EAGER, COMPILED, FUSED, INDUCTOR, STRICT)
-OURS = (COMPILED, FUSED, STRICT)
+CONTENDERS = (JAX, EAGER, COMPILED, FUSED, REDUCED, REPLAYED, INDUCTOR, STRICT)
+OURS = (COMPILED, FUSED, REDUCED, REPLAYED, STRICT)
 
 # Text, an encoder with a decoder, vision and speech; with attention of several kinds, experts and convolutions.
 _MODELS = ("llama", "resnet", "bert", "t5", "mixtral", "gpt2", "vit", "whisper")

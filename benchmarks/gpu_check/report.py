@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from benchmarks.gpu_check.jobs import FAILED, PASSED, TIMED_OUT, Job
-from benchmarks.gpu_check.plan import COMPILED, EAGER, FUSED, INDUCTOR, JAX, STRICT, Plan
+from benchmarks.gpu_check.plan import COMPILED, EAGER, FUSED, INDUCTOR, JAX, REDUCED, REPLAYED, STRICT, Plan
 from benchmarks.workloads import NAMES
 
-_COLUMNS = (STRICT, FUSED, COMPILED, JAX, EAGER, INDUCTOR)
+_COLUMNS = (STRICT, FUSED, COMPILED, REDUCED, REPLAYED, JAX, EAGER, INDUCTOR)
 # Ours, theirs, and the most that the ratio of their times should be on a GPU.
 _TARGETS = ((COMPILED, JAX, 1.05), (FUSED, EAGER, 1.0))
 # Of the first step's result from PyTorch's eager one, as a share of its largest element. The GPU's is for bfloat16.

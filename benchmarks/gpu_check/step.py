@@ -12,7 +12,17 @@ from pathlib import Path
 import torch
 
 from benchmarks.gpu_check import plan
-from benchmarks.places import COMPILED, COMPILING_PLACES, FUSED, PLACES, STRICT, Place
+from benchmarks.places import (
+    COMPILED,
+    COMPILING_PLACES,
+    FUSED,
+    ONE_LAUNCH_PLACES,
+    PLACES,
+    REDUCED,
+    REPLAYED,
+    STRICT,
+    Place,
+)
 from benchmarks.timing import seconds_for
 from benchmarks.workloads import contenders, torch_models
 
@@ -30,6 +40,7 @@ def steps_for(
 
         return contenders.repeated(jax_contenders.jit_step(workload, before_waiting))
     ours = {plan.STRICT: PLACES[STRICT], plan.FUSED: PLACES[FUSED], plan.COMPILED: COMPILING_PLACES[COMPILED]}
+    ours |= {plan.REDUCED: ONE_LAUNCH_PLACES[REDUCED], plan.REPLAYED: ONE_LAUNCH_PLACES[REPLAYED]}
     place = ours.get(contender) or Place("cuda" if on_gpu else "cpu", compiles=contender == plan.INDUCTOR)
     return contenders.repeated(contenders.torch_step(place, workload, before_waiting), place)
 
