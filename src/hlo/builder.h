@@ -51,6 +51,7 @@ typedef struct {
   bool emulates_precision;  // whether products must round their operands as a TPU would
   bool prints_sites;        // whether instructions carry their sites, which no lowering can tell
   bool runs_self_tests;     // whether the device is at hand; see lowering/kernel_self_test.h
+  bool takes_scalars;       // whether each launch can supply run-time scalars
   int sparse_cores;         // for how many embeddings are laid out; a target that has none imitates some
 } Target;
 
@@ -153,10 +154,11 @@ Val builder_parameter(Builder *b, DType dtype, Shape shape, bool donated);
 // A scalar that each launch supplies. All of them share the last parameter, a vector of 32-bit words.
 typedef struct {
   bool is_size;
-  int source;  // a size's id, or the index of one of the launch's numbers
+  int source;  // a size's id, the index of one of the launch's numbers, or SOURCE_ZERO
   DType dtype;
   int word;
 } Binding;
+enum { SOURCE_ZERO = -1 };
 Val builder_bind(Builder *b, bool is_size, int source, DType dtype);
 
 // A condition that the device tests. The last result is then the status word: 0, or 1 + the first failed check's index.

@@ -140,11 +140,15 @@ Val v_rounded(Builder *b, Val x) {
 static Val emit_fence(Builder *b, Val x, Kind kind) {
   bool is_real = dtype_is_float(x->dtype);
   Val y = val_with_patterns(b, x, x->patterns & MAY_BE_BROADCAST);
+  // No compiler can know that a run-time input is zero. Subtracting it costs nothing after a product, since the two
+  // become one multiply-add, which rounds just as the product does.
+  if (is_real && !dtype_in(x->dtype, FLOAT8S) && b->target.takes_scalars)
+    return v_sub(b, y, builder_bind(b, false, SOURCE_ZERO, x->dtype));
   // A difference, because XLA has rules for sums and products with any operand, and none for this.
   if (!is_real || (x->patterns & MAY_BE_CONSTANT) || kind == KIND_ABS)
     y = v_sub(b, y, v_barrier(b, VALS(v_like(b, x, 0))).items[0]);
-  // This form is preferred. A barrier would keep a GPU from fusing a softmax, and XLA's CPU compiler drops it too early
-  // to stop LLVM. But it hides neither a constant nor a sign.
+  // Without that input this form is preferred. A barrier would keep a GPU from fusing a softmax, and XLA's CPU compiler
+  // drops it too early to stop LLVM. But it hides neither a constant nor a sign.
   return is_real && (x->patterns & ~(Patterns)(OF_WHOLE | MAY_BE_ZERO | MAY_BE_NONNEGATIVE))
              ? v_max(b, y, v_min(b, y, v_like(b, x, -INFINITY)))
              : y;

@@ -45,6 +45,7 @@ KernelSelfTest *kernel_self_test_next(void) {
 }
 
 Error *kernel_self_test_print(const KernelSelfTest *test, Target target, Text *stablehlo) {
+  target.takes_scalars = false;
   Builder *b = builder_create(target);
   Val agrees = test->compare(b, test->variant);
   Error *error = builder_take_error(b);

@@ -61,7 +61,7 @@ Error *graph_record_marker(const Scope *scope, Marker **out) {
   TRY(graph_flush(scope, CUT_SYNCHRONIZE));
   TRY(device_enter(device));
   *out = queue_add_marker(device, false);
-  queue_run(device);
+  queue_run_ahead(device);
   device_unlock(device);
   return NULL;
 }

@@ -61,6 +61,7 @@ static Target target_for(const Device *device, PrintForm form, const OfflineTarg
     // The module takes the tensors' own dtypes, whatever their buffers hold.
     Target plain = device->settings.target;
     plain.capabilities |= CAN_MOVE_NARROW | CAN_REDUCE_FLOATS;
+    plain.takes_scalars = false;
     return plain;
   }
   if (form == PRINT_PORTABLE)

@@ -344,7 +344,8 @@ PaddedShape *bound_output_shape(const BoundProgram *bound, int output) {
 void bound_pack_words(const BoundProgram *bound, const Number *numbers, uint32_t *words) {
   const Program *program = bound->program;
   for (const Binding *binding = program->bindings; binding < program->bindings + program->binding_count; binding++) {
-    Number number = binding->is_size ? number_int(bound->sizes[binding->source]) : numbers[binding->source];
+    Number number = number_int(binding->is_size ? bound->sizes[binding->source] : 0);
+    if (!binding->is_size && binding->source != SOURCE_ZERO) number = numbers[binding->source];
     number_pack(number, binding->dtype, words + binding->word);
   }
 }

@@ -40,6 +40,7 @@ typedef struct Program {
   Arena arena;
 
   ScalarCache scalars;  // only the thread that runs the queue touches it
+  int slow_starts;      // how many of its latest launches in a row have kept their thread for long
 
   // The program cache keeps these.
   Fingerprint key, family;  // for the second, see ProgramObservation

@@ -1,7 +1,12 @@
 #include "graph/core/lock.h"
 
+#include <sched.h>
+
 #include "base/clock.h"
 #include "graph/core/storage.h"
+
+// Waking a thread takes about as long as a small program runs, so a wait first polls for this long.
+#define POLL_SECONDS 200e-6
 
 // This counts the forks that lie between the first process and this one.
 static atomic_int fork_count;
@@ -59,6 +64,8 @@ void device_signal(Device *device) {
 }
 
 void device_sleep_unless_signalled(Device *device, unsigned seen, double seconds) {
+  for (double end = clock_seconds() + POLL_SECONDS; clock_seconds() < end; sched_yield())
+    if (atomic_load(&device->signal_count) != seen) return;
   pthread_mutex_lock(&device->signal_mutex);
   if (atomic_load(&device->signal_count) == seen) clock_wait(&device->signalled, &device->signal_mutex, seconds);
   pthread_mutex_unlock(&device->signal_mutex);

@@ -1,10 +1,15 @@
 #include "graph/exec/launch.h"
 
+#include "base/clock.h"
 #include "graph/compile/describe.h"
 #include "graph/core/lock.h"
 #include "graph/core/memory.h"
 #include "graph/core/undo.h"
 #include "graph/exec/status.h"
+
+// A few times as long as it takes to wake another thread. Any launch may be that slow once, by chance.
+#define SLOW_START_SECONDS 100e-6
+enum { SLOW_STARTS_IN_A_ROW = 3 };
 
 static Launch *allocate(const Program *program, int input_count, int node_count) {
   // One more argument for the scalars, and one more result for the status word.
@@ -77,6 +82,10 @@ bool launch_is_outdated(const Launch *launch) {
   return launch->has_changed_input;
 }
 
+bool launch_is_slow_to_start(const Launch *launch) {
+  return launch->program && launch->program->slow_starts == SLOW_STARTS_IN_A_ROW;
+}
+
 bool launch_feeds_download(const Launch *launch) {
   for (int i = 0; i < launch->program->output_count; i++)
     if (launch->outputs[i]->downloads) return true;
@@ -118,8 +127,11 @@ static Error *execute(Launch *launch) {
 Error *launch_execute(Launch *launch) {
   for (int i = 0; i < launch->input_count; i++) launch->arguments[i] = launch->inputs[i]->buffer;
   device_unlock(launch->device);
+  double start = clock_seconds();
   Error *error = execute(launch);
+  bool is_slow = clock_seconds() - start > SLOW_START_SECONDS;
   device_lock(launch->device);
+  launch->program->slow_starts = is_slow ? MIN(launch->program->slow_starts + 1, SLOW_STARTS_IN_A_ROW) : 0;
   for (int i = 0; !error && i < launch->input_count; i++) launch->inputs[i]->is_donated |= launch->donated[i];
   return error;
 }

@@ -47,6 +47,9 @@ void launch_destroy(Launch *launch);
 Failure *launch_failed_input(const Launch *launch);
 // Whether a failure before it has made its program the wrong one for its inputs.
 bool launch_is_outdated(const Launch *launch);
+// Whether its program keeps the thread that launches it for long. The CPU plugin runs some programs on that thread,
+// and a GPU's starts each kernel from there.
+bool launch_is_slow_to_start(const Launch *launch);
 // Whether a download is waiting for one of its outputs.
 bool launch_feeds_download(const Launch *launch);
 // Raises if the device cannot hold its outputs. As a last resort it gives up the values that they replace.

@@ -47,7 +47,7 @@ Error *queue_add(Device *device, const BoundProgram *bound, const Subgraph *subg
   launch->number = ++queue->added.launches;
   launch->transfers_before = queue->added.transfers;
   if (cause) launch->cause = failure_retain(cause);
-  queue->is_behind_compile |= executable_state(launch->program->executable) == EXECUTABLE_COMPILING;
+  queue->is_behind |= executable_state(launch->program->executable) == EXECUTABLE_COMPILING;
   queue->promised_bytes += MAX(launch->added_bytes, 0);
   device->stats.launches++;
   launch_list_push(&queue->waiting, launch);

@@ -30,7 +30,8 @@ typedef struct LaunchQueue {
   const Launch *starting;       // between those two lists
   LaunchList behind_transfers;  // markers that have left the queue
   bool is_running;              // some thread is starting launches
-  bool is_behind_compile;       // since the queue was last empty
+  bool is_offered;              // the task has been submitted, and has not begun
+  bool is_behind;               // a launch has been left to another thread since the queue was last empty
   int64_t promised_bytes;       // the most that the launches which have not started may add
   int64_t uploaded_bytes;       // since the queue was last empty
 

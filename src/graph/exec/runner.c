@@ -152,51 +152,60 @@ static bool can_run_oldest(const LaunchQueue *queue) {
   return oldest && !queue_is_compiling(queue) && !queue_awaits_transfers(queue, oldest);
 }
 
-// Returns false if it has stopped at a launch that would block.
-static bool run_ready(LaunchQueue *queue, bool may_block) {
-  while (can_run_oldest(queue)) {
-    const CollectiveLaunch *collective = queue->waiting.oldest->collective;
-    if (!may_block && collective && collective_launch_blocks(collective)) return false;
-    Launch *launch = launch_list_pop(&queue->waiting);
-    (launch->marker ? run_marker : run_launch)(queue, launch);
-    queue_retire_finished(queue->device);
-    device_signal(queue->device);
-  }
-  queue->is_running = false;
-  queue->is_behind_compile &= queue->waiting.oldest != NULL;
-  device_signal(queue->device);
-  return true;
+// What a thread can afford to wait for: any launch, any but one that waits for other processes, or only a quick one.
+typedef enum { STARTS_ANY, STARTS_LOCAL, STARTS_QUICK } Patience;
+
+static bool must_leave(const Launch *launch, Patience patience) {
+  if (patience == STARTS_QUICK && launch_is_slow_to_start(launch)) return true;
+  return patience != STARTS_ANY && launch->collective && collective_launch_blocks(launch->collective);
 }
 
-static void run_on_launch_thread(PoolTask *task, bool cancelled) {
-  (void)cancelled;
-  LaunchQueue *queue = (LaunchQueue *)task;
-  device_lock(queue->device);
-  run_ready(queue, true);
-  device_unlock(queue->device);
-}
+static void run_on_launch_thread(PoolTask *task, bool cancelled);
 
-// The queue counts as running meanwhile, so the task is never submitted twice.
-static void hand_to_launch_thread(LaunchQueue *queue) {
+// Until that thread has woken, one that comes to wait may still start the launch itself.
+static void offer_to_launch_thread(LaunchQueue *queue) {
+  if (queue->is_offered) return;
+  queue->is_offered = true;
   queue->task.run = run_on_launch_thread;
   device_unlock(queue->device);
   pool_submit(queue->launch_thread, &queue->task, true);
   device_lock(queue->device);
 }
 
-void queue_run(Device *device) {
-  LaunchQueue *queue = device->queue;
+static void run_ready(LaunchQueue *queue, Patience patience) {
   if (queue->is_running || !queue->waiting.oldest) return;
   queue->is_running = true;
-  if (!run_ready(queue, false)) hand_to_launch_thread(queue);
+  while (can_run_oldest(queue) && !must_leave(queue->waiting.oldest, patience)) {
+    Launch *launch = launch_list_pop(&queue->waiting);
+    (launch->marker ? run_marker : run_launch)(queue, launch);
+    queue_retire_finished(queue->device);
+    device_signal(queue->device);
+  }
+  queue->is_running = false;
+  queue->is_behind &= queue->waiting.oldest != NULL;
+  device_signal(queue->device);
+  if (!can_run_oldest(queue)) return;
+  queue->is_behind |= !queue->waiting.oldest->collective;
+  offer_to_launch_thread(queue);
 }
+
+static void run_on_launch_thread(PoolTask *task, bool cancelled) {
+  (void)cancelled;
+  LaunchQueue *queue = (LaunchQueue *)task;
+  device_lock(queue->device);
+  queue->is_offered = false;
+  run_ready(queue, STARTS_ANY);
+  device_unlock(queue->device);
+}
+
+void queue_run(Device *device) { run_ready(device->queue, STARTS_LOCAL); }
+
+void queue_run_ahead(Device *device) { run_ready(device->queue, STARTS_QUICK); }
 
 // The transfers' thread must not run launches itself, since one that lacks room waits for that thread.
 void queue_note_transfer(Device *device) {
   LaunchQueue *queue = device->queue;
   seal_markers(queue);
   device_signal(device);
-  if (queue->is_running || !can_run_oldest(queue)) return;
-  queue->is_running = true;
-  hand_to_launch_thread(queue);
+  if (!queue->is_running && can_run_oldest(queue)) offer_to_launch_thread(queue);
 }

@@ -66,7 +66,7 @@ static bool needs_no_compile(void *context) {
 }
 
 Error *wait_for_queued_compiles(Device *device) {
-  return device->queue->is_behind_compile ? wait_until(device, needs_no_compile, device->queue) : NULL;
+  return device->queue->is_behind ? wait_until(device, needs_no_compile, device->queue) : NULL;
 }
 
 static bool is_empty(void *queue) { return queue_is_empty(queue); }
@@ -76,7 +76,8 @@ Error *wait_for_empty_queue(Device *device) { return wait_until(device, is_empty
 static bool is_short(void *queue) { return ((LaunchQueue *)queue)->waiting.count < MOST_QUEUED; }
 
 Error *wait_for_backpressure(Device *device) {
-  TRY(wait_until(device, is_short, device->queue));
+  queue_run_ahead(device);
+  if (!is_short(device->queue)) TRY(wait_until(device, is_short, device->queue));
   // If the outputs may not fit, the call finds out now, as one on CUDA would.
   return memory_has_room_for(device, device->queue->promised_bytes) ? NULL : wait_for_queued_compiles(device);
 }
