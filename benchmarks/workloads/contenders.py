@@ -11,7 +11,9 @@ from benchmarks.workloads import torch_models
 Step = Callable[[], list[float]]
 
 
-def torch_step(place: Place, workload: torch_models.Workload) -> Step:
+def torch_step(
+    place: Place, workload: torch_models.Workload, before_waiting: Callable[[], None] = lambda: None
+) -> Step:
     """It returns its result, and has then finished."""
     model, inputs = workload.model.to(place.device), [each.to(place.device) for each in workload.inputs]
     compile_ = functools.partial(torch.compile, mode=place.compile_mode)
@@ -34,6 +36,7 @@ def torch_step(place: Place, workload: torch_models.Workload) -> Step:
 
     def step() -> list[float]:
         result = issue()
+        before_waiting()
         if waits:
             place.wait()
         return result.cpu().flatten().tolist()
