@@ -6,6 +6,8 @@ import math
 import pytest
 import torch
 
+from systolic.integrations._steps import write_slots
+from systolic.recording import Recording
 from tests.support import assert_same, compiled, counted, for_each_target, moved
 
 HEADS, KEY_HEADS, FEATURES, VALUE_FEATURES = 4, 2, 8, 6
@@ -118,3 +120,17 @@ def test_bad_arguments_are_named(argument, spoil, message):
 @for_each_target("v6e-1")
 def test_compilers_accept_it(target):
     assert torch.tpu.offline.compile(attend, batch(MIXED, dtype=torch.bfloat16), target=target).fits
+
+
+def test_a_server_writes_its_slots_without_reshaping_the_cache():
+    def step(cache, slots, rows):
+        write_slots(cache, slots, rows)
+        return ()
+
+    cache, slots, rows = torch.zeros(5, 4, 2, 8), torch.tensor([0, 7, 19], dtype=torch.int32), torch.randn(3, 2, 8)
+    arguments = [each.to("tpu") for each in (cache, slots, rows)]
+    recording = Recording(step, *arguments)
+    recording(*arguments)
+    cache.flatten(0, 1)[slots] = rows
+    assert torch.equal(arguments[0].cpu(), cache)
+    assert "20x2x8" not in recording.stablehlo
