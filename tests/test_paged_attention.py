@@ -8,7 +8,7 @@ import torch
 
 from systolic.integrations._steps import write_slots
 from systolic.recording import Recording
-from tests.support import assert_same, compiled, counted, for_each_target, moved
+from tests.support import assert_same, compiled, counted, for_each_target, moved, programs_in
 
 HEADS, KEY_HEADS, FEATURES, VALUE_FEATURES = 4, 2, 8, 6
 
@@ -134,3 +134,14 @@ def test_a_server_writes_its_slots_without_reshaping_the_cache():
     cache.flatten(0, 1)[slots] = rows
     assert torch.equal(arguments[0].cpu(), cache)
     assert "20x2x8" not in recording.stablehlo
+
+
+def test_a_narrow_cache_is_not_converted_to_read_its_pages(fresh_history):
+    arguments = moved(batch([(1, 40), (3, 20)], dtype=torch.bfloat16))
+    cache = "x".join(map(str, arguments[1].shape))
+    with torch.tpu.explain() as report:
+        torch.tpu.ops.paged_attention(*arguments).cpu()
+    (text,) = [each for each in programs_in(report) if cache in each]
+    gathers = [line for line in text.splitlines() if "stablehlo.gather" in line and cache in line]
+    assert gathers
+    assert all(f"{cache}x{'ui16' if torch.tpu.runtime() == 'host' else 'bf16'}" in line for line in gathers)

@@ -67,13 +67,22 @@ static Val scores_of(Builder *b, const Tiles *t, Val keys, Val key_positions) {
   return v_select(b, v_unsqueeze_dims(b, visible, DIM_BIT(1) | DIM_BIT(3)), scores, v_like(b, scores, -INFINITY));
 }
 
+// [n, k, h, d]. Where buffers hold narrow floats as integers, the pages are taken as those. Otherwise XLA would convert
+// the whole cache before the loop.
+static Val take_pages(Builder *b, Val cache, Val pages) {
+  DType dtype = val_dtype(cache);
+  bool as_bits = dtype_in(dtype, HALVES) && !builder_can(b, CAN_MOVE_NARROW);
+  Val taken = v_merge(b, v_take(b, as_bits ? v_bitcast(b, cache, dtype_unsigned(dtype)) : cache, 0, pages), 1, 2);
+  return as_bits ? v_bitcast(b, taken, dtype) : taken;
+}
+
 static void attend_to_pages(Builder *b, Val *state, const void *context) {
   const Tiles *t = context;
   const Paged *p = t->paged;
   Val first = next_page(b, t, state);
   Val pages = v_gather(b, p->table, dims_below(2), VALS(t->sequence, v_add(b, first, across(b, p->tile_pages))));
   Val positions = v_add(b, v_mul(b, first, i32(b, p->page_size)), across(b, p->tile_pages * p->page_size));
-  Val keys = v_merge(b, v_take(b, p->keys, 0, pages), 1, 2), values = v_merge(b, v_take(b, p->values, 0, pages), 1, 2);
+  Val keys = take_pages(b, p->keys, pages), values = take_pages(b, p->values, pages);
   // A slot that is not in use may hold NaN, which a weight of zero would not hide.
   Val is_used = is_between(b, positions, t->earliest, t->latest);
   values = v_keep(b, v_unsqueeze_dims(b, is_used, DIM_BIT(2) | DIM_BIT(3)), values);
