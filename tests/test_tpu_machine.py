@@ -202,6 +202,37 @@ def test_a_machine_with_no_tpu_warms_the_cache_from_meta_tensors(machine, tmp_pa
     assert "another topology" in result.stderr
 
 
+def test_a_warmed_cache_has_the_programs_for_the_layouts_that_weights_and_activations_take(machine, tmp_path):
+    job = """
+        import json, torch
+        from torch import nn
+        with torch.device("{}"):
+            model = nn.Sequential(nn.Conv2d(40, 48, 3), nn.Tanh(), nn.Flatten(), nn.Linear(48 * 4 * 4, 32))
+            image = torch.empty(2, 40, 6, 6)
+        loss = torch.compile(lambda image: model(image).square().mean(), backend="tpu")
+        step = lambda image: loss(image).backward()
+    """
+    warm = (
+        job.format("meta")
+        + """
+        torch.tpu.offline.compile(lambda model, image: step(image), (model, image), "v5e-4", cache=True)
+    """
+    )
+    run = (
+        job.format("cpu")
+        + """
+        model.to("tpu")
+        step(image.to("tpu"))
+        torch.tpu.synchronize()
+        print(json.dumps(torch.tpu.stats()))
+    """
+    )
+    FakeMachine(tmp_path).run(warm, TORCH_TPU_CACHE_DIR=tmp_path / "cache")
+    stats = json.loads(machine.run(run, TORCH_TPU_CACHE_DIR=tmp_path / "cache").stdout)
+    # The two graphs and the moves of two weights. The seed of the backward pass is an eager op.
+    assert (stats["disk_hits"], stats["compiles"]) == (4, 1)
+
+
 def test_a_run_on_the_host_warms_the_cache_for_eager_programs(machine, tmp_path):
     code = """
         import json, torch

@@ -22,6 +22,7 @@ typedef struct Argument {
   DType number_dtype;
 
   View view, base;
+  Fingerprint base_hash;
   bool is_written;
   Chain chain;
 

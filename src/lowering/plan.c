@@ -24,6 +24,7 @@ static Argument *copy_arguments(Plan *plan, const Call *call, const Backing *bac
         copy->index = arg->index;
         copy->view = copy_view(arena, call->tensors[arg->index].view);
         copy->base = copy_view(arena, backings[arg->index].geometry->view);
+        copy->base_hash = backings[arg->index].geometry->hash;
         copy->is_written = backings[arg->index].is_written && view_numel(&copy->view) > 0;
         break;
       case ARG_NUMBER:

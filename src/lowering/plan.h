@@ -63,6 +63,7 @@ typedef struct Plan {
   bool is_measuring, uses_precision, offloads;
   VECTOR(NumberTest) tests;
   struct Plan *next;  // in the memo, under the same key
+  unsigned last_use;  // its place in the memo's sequence
 } Plan;
 
 // The state of each of a call's storages.

@@ -30,6 +30,7 @@ extern "C" {
 #include "graph/api/synchronization.h"
 #include "graph/api/transfers.h"
 #include "graph/capture/capture.h"
+#include "graph/capture/rehearsal.h"
 #include "graph/capture/replay.h"
 #include "graph/compile/events.h"
 #include "hlo/label.h"

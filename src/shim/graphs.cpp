@@ -167,7 +167,7 @@ class Graph {
     Text text = {};
     check(recording_print(captured_graph_recording(captured().get()), PRINT_PLAIN, nullptr, &text));
     std::ofstream file(path);
-    file << std::unique_ptr<char, void (*)(void *)>(text_take(&text), std::free).get() << std::flush;
+    file << take_string(text) << std::flush;
     TORCH_CHECK(file, "the graph could not be written to ", path, "; choose a file in a folder that is writable");
   }
 

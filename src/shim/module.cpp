@@ -161,9 +161,9 @@ std::string current_source() {
   return python_function("systolic._runtime.profiling", "source")().cast<std::string>();
 }
 
-void report_compiled_graph(const Recorded &recorded) {
+void report_compiled_graph(const Rehearsal &rehearsal) {
   py::gil_scoped_acquire gil;
-  python_function("systolic._offline.tracing", "on_compiled_graph")(&recorded);
+  python_function("systolic._offline.tracing", "on_compiled_graph")(py::cpp_function(rehearsal));
 }
 
 void deliver_events(Event *first) {

@@ -48,6 +48,17 @@ Tensors wrap_all(Error *error, Results results) {
   return tensors;
 }
 
+std::vector<std::string> rehearse(const Scope &scope, const Recording *recording, const Tensor *arguments,
+                                  Storage *const *results, const std::optional<std::string> &target) {
+  Texts texts = {};
+  Error *error = recording_rehearse(&scope, recording, arguments, results, target ? target->c_str() : nullptr, &texts);
+  std::vector<std::string> programs;
+  for (int i = 0; i < texts.count; i++) programs.push_back(take_string(texts.items[i]));
+  std::free(texts.items);
+  check(error);
+  return programs;
+}
+
 Tensors control(int kind, const std::vector<const Recorded *> &blocks, const Tensors &operands, int carry_count) {
   std::vector<Recording *> recordings;
   std::ranges::transform(blocks, std::back_inserter(recordings), &Recorded::recording);
@@ -198,7 +209,6 @@ py::list Recorded::call(const Tensors &arguments) const {
   {
     py::gil_scoped_release released;
     Scope scope = current_scope();
-    if (scope.site && mirrors_) report_compiled_graph(*this);
     c10::SmallVector<Storage *, 8> storages(result_count_, nullptr);
     KeySource keys = {[](void *, uint64_t) { return next_random_key(default_generator()); }};
     Error *error = recording_call(&scope, recording(), parameters_for(arguments).data(), keys, storages.data());
@@ -206,6 +216,10 @@ py::list Recorded::call(const Tensors &arguments) const {
     for (size_t i = 0; i < result_count_ && storages[i]; i++)
       results.push_back(wrap(storages[i], *recording_result(recording(), static_cast<int>(i))));
     check(error);
+    if (scope.site && mirrors_)
+      report_compiled_graph([&](const auto &target) {
+        return rehearse(scope, recording(), parameters_for(arguments).data(), storages.data(), target);
+      });
   }
   for (size_t changed : changes_) arguments[changed].unsafeGetTensorImpl()->bump_version();
   py::list outputs(outputs_.size());
@@ -251,7 +265,7 @@ void Recorded::expect_varying(const Tensors &arguments, size_t argument, int64_t
 std::string Recorded::stablehlo(int form, const std::optional<std::string> &target) const {
   Text text = {};
   check(recording_print(recording(), static_cast<PrintForm>(form), target ? target->c_str() : nullptr, &text));
-  return std::unique_ptr<char, void (*)(void *)>(text_take(&text), std::free).get();
+  return take_string(text);
 }
 
 void bind_recordings(py::module_ &m) {
@@ -276,7 +290,6 @@ void bind_recordings(py::module_ &m) {
   m.attr("PRINT_PORTABLE") = static_cast<int>(PRINT_PORTABLE);
   m.attr("PRINT_FOR_TPU") = static_cast<int>(PRINT_FOR_TPU);
   m.attr("PRINT_LOCATED") = static_cast<int>(PRINT_LOCATED);
-  m.attr("PRINT_LAUNCHED") = static_cast<int>(PRINT_LAUNCHED);
   m.def("control", control);
   m.attr("COND") = static_cast<int>(COMPOSITE_COND);
   m.attr("WHILE") = static_cast<int>(COMPOSITE_WHILE);

@@ -9,6 +9,10 @@ namespace systolic {
 
 using Tensors = std::vector<at::Tensor>;
 
+inline std::string take_string(Text &text) {
+  return std::unique_ptr<char, void (*)(void *)>(text_take(&text), std::free).get();
+}
+
 // A function's recording, and what it takes to rebuild its outputs from the storages of a call.
 class Recorded {
  public:

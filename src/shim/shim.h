@@ -22,7 +22,9 @@ inline std::atomic<Device *> core_device;
 void start_runtime();
 int current_site();
 std::string current_source();
-void report_compiled_graph(const class Recorded &recorded);
+// The function gives the programs of a call, for the named target.
+using Rehearsal = std::function<std::vector<std::string>(const std::optional<std::string> &)>;
+void report_compiled_graph(const Rehearsal &rehearsal);
 void deliver_events(Event *first);
 [[noreturn]] void rethrow_interruption();
 // Throws if a signal's handler raises.

@@ -28,13 +28,12 @@ class Trace:
 
     recorded: _C.Recorded
     compiled_graphs: list[str]
-    """The program of each graph of `torch.compile` that it ran, for the target that was given."""
+    """The programs of each graph of `torch.compile` that it ran, for the target that was given."""
 
 
-def on_compiled_graph(recorded: _C.Recorded) -> None:
-    """The shim calls this, and lends the recording for the call."""
-    if stablehlo := recorded.stablehlo(_C.PRINT_LAUNCHED, _target):
-        _compiled_graphs[stablehlo] = None
+def on_compiled_graph(programs_for: Callable[[str | None], list[str]]) -> None:
+    """The shim calls this after each call of a compiled graph, and lends the function for the call."""
+    _compiled_graphs.update(dict.fromkeys(programs_for(_target)))
 
 
 def trace(
@@ -213,6 +212,8 @@ def _standing_in(tensors: list[torch.Tensor], stand_ins: list[torch.Tensor]) -> 
     with contextlib.ExitStack() as stack:
         for tensor, stand_in in zip(tensors, stand_ins, strict=True):
             stand_in.requires_grad_(tensor.requires_grad)
+            if isinstance(tensor, torch.nn.Parameter):
+                _C.mark_parameter(stand_in)
             torch._C._swap_tensor_impl(tensor, stand_in)
             stack.callback(torch._C._swap_tensor_impl, tensor, stand_in)
         yield

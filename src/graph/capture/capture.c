@@ -14,12 +14,15 @@ Recorder *recorder_create(Device *device, Recorder *parent, bool outlives_parent
   return mem_copy(&recorder, sizeof recorder);
 }
 
+static void release_value(void *value) { value_release(value); }
+
 void recorder_destroy(Recorder *recorder) {
   Device *device = recorder->device;
   if (device_is_forked(device)) return;
   device_lock(device);
   values_release(&recorder->placeholders);
   values_release(&recorder->kept);
+  map_destroy(&recorder->rehearsed, release_value);
   for (int i = 0; i < recorder->geometries.count; i++) geometry_release(recorder->geometries.items[i]);
   device_unlock(device);
   VECTOR_FREE(recorder->geometries);

@@ -7,16 +7,6 @@
 #include "graph/core/storage.h"
 #include "graph/exec/enter.h"
 
-static Geometry *geometry_for(const Value *value) {
-  if (value->node) {
-    const View *view = &value->node->plan->results[value->result].geometry->view;
-    return geometry_create_row_major(view->dtype, view->rank, view->sizes);
-  }
-  int64_t sizes[MAX_RANK];
-  padded_shape_sizes(value->shape, sizes);
-  return geometry_create_row_major(value->shape->dtype, value->shape->rank, sizes);
-}
-
 static Error *check_captures(const Recording *recording) {
   for (int i = 0; i < recording->captures.count; i++) {
     const Value *capture = recording->captures.items[i];
@@ -27,33 +17,14 @@ static Error *check_captures(const Recording *recording) {
   return NULL;
 }
 
-static bool has_dataless_captures(const Recording *recording) {
-  Error *error = check_captures(recording);
-  bool has_some = error;
-  error_destroy(error);
-  return has_some;
-}
-
 static void add_input(const Recording *recording, int input, bool donates, Subgraph *subgraph) {
   int capture = input - recording->parameters.count;
   Geometry *geometry = capture < 0 ? geometry_retain(recording->parameters.items[input].geometry)
-                                   : geometry_for(recording->captures.items[capture]);
+                                   : value_row_major_geometry(recording->captures.items[capture]);
   VECTOR_PUSH(subgraph->inputs,
               value_create(recording->device, padded_shape_of_view(&geometry->view, NULL, NULL), NULL));
   VECTOR_PUSH(subgraph->donated, donates && capture < 0 && recording->parameters.items[input].is_changed);
   geometry_release(geometry);
-}
-
-// A cut takes the plan's own inputs and results, in its order.
-static void wire_as_cut(const Recording *recording, Subgraph *subgraph) {
-  Block *block = &subgraph->block;
-  block->input_count = block->operands.count;
-  for (int i = 0; i < block->operands.count; i++) {
-    add_input(recording, -1 - block->operands.items[i], true, subgraph);
-    block->operands.items[i] = -1 - i;
-  }
-  block->outputs.count = 0;
-  for (int i = 0; i < block->result_count; i++) VECTOR_PUSH(block->outputs, i);
 }
 
 static Target target_for(const Device *device, PrintForm form, const OfflineTarget *chip) {
@@ -67,21 +38,17 @@ static Target target_for(const Device *device, PrintForm form, const OfflineTarg
   if (form == PRINT_PORTABLE)
     return (Target){CAN_RUN_MOSAIC | CAN_COMMUNICATE | CAN_MOVE_NARROW | CAN_REDUCE_FLOATS,
                     .sparse_cores = device->settings.target.sparse_cores};
-  Target target = target_of_chip(device->settings.target, chip);
-  target.emulates_precision = false;
+  Target target = target_ahead(device->settings.target, chip);
   target.prints_sites = form == PRINT_LOCATED;
   return target;
 }
 
 static Error *print(const Recording *recording, PrintForm form, const OfflineTarget *chip, Text *stablehlo) {
-  if (form != PRINT_LAUNCHED) TRY(check_captures(recording));
-  if (form == PRINT_LAUNCHED && (!recording->block.plans.count || has_dataless_captures(recording))) return NULL;
+  TRY(check_captures(recording));
   Subgraph subgraph = {block_retain_copy(&recording->block)};
-  if (form == PRINT_FOR_TPU || form == PRINT_LOCATED || form == PRINT_LAUNCHED) subgraph.orders = ORDERS_WITHIN;
-  if (form == PRINT_LAUNCHED && !recording_device_count(recording)) subgraph.orders = ORDERS_OF_OUTPUTS;
-  if (form == PRINT_LAUNCHED) wire_as_cut(recording, &subgraph);
-  for (int i = 0; form != PRINT_LAUNCHED && i < recording->block.input_count; i++)
-    add_input(recording, i, form == PRINT_FOR_TPU || form == PRINT_LOCATED, &subgraph);
+  bool is_for_chip = form == PRINT_FOR_TPU || form == PRINT_LOCATED;
+  if (is_for_chip) subgraph.orders = ORDERS_WITHIN;
+  for (int i = 0; i < recording->block.input_count; i++) add_input(recording, i, is_for_chip, &subgraph);
   Program *program;
   // There is no history to go by, so only the offsets that differ between ranks may vary.
   ProgramObservation observation = {.must_be_unpadded = true};
@@ -116,7 +83,7 @@ Error *recording_captures(const Recording *recording, Results *results) {
   Error *error = check_captures(recording);
   for (int i = 0; !error && i < recording->captures.count; i++) {
     Value *capture = value_retain(recording->captures.items[i]);
-    Geometry *geometry = geometry_for(capture);
+    Geometry *geometry = value_row_major_geometry(capture);
     VECTOR_PUSH(*results, (Result){storage_create_holding(capture, geometry, 0), &geometry->view});
   }
   device_unlock(recording->device);

@@ -255,7 +255,8 @@ Error *recording_compile(const Scope *scope, Recording *recording, const Tensor 
   Moves moves = {0};
   TRY(find_program(scope, recording, arguments, &moves, &program));
   while (moves.count) {
-    cut_moves(&moves, scope->options);
+    // A cache that was warmed offline has them under the graph's own options.
+    cut_moves(&moves, compile_options_for_compiled_graph(scope->options));
     TRY(find_program(scope, recording, arguments, &moves, &program));
   }
   queue_run(scope->device);

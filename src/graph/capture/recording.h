@@ -53,9 +53,8 @@ typedef enum {
   PRINT_PORTABLE,  // checks no indices, and so has no status word; refused if it needs scalars
   PRINT_FOR_TPU,   // donates the parameters that it changes
   PRINT_LOCATED,   // the same, with sites
-  PRINT_LAUNCHED,  // exactly what a first call would have a TPU compile; empty if that is nothing
 } PrintForm;
-// The last three forms are for the named target, or if that is NULL for a TPU that has no SparseCores.
+// The last two forms are for the named target, or if that is NULL for a TPU that has no SparseCores.
 MUST_USE Error *recording_print(const Recording *recording, PrintForm form, const char *target, Text *stablehlo);
 // Appends a copy of each captured tensor.
 MUST_USE Error *recording_captures(const Recording *recording, Results *results);

@@ -16,6 +16,11 @@ Target target_of_runtime(Target settings) {
   return with_capabilities(settings, runtime->platform, offline_target_for_kind(runtime->device_kind), true);
 }
 
+Target target_ahead(Target settings, const OfflineTarget *chip) {
+  settings.emulates_precision = false;
+  return target_of_chip(settings, chip);
+}
+
 Target target_of_chip(Target settings, const OfflineTarget *chip) {
   return with_capabilities(settings, &platforms[chip ? chip->platform : PLATFORM_TPU], chip, false);
 }

@@ -8,3 +8,5 @@
 Target target_of_runtime(Target settings);
 // The same settings for another chip. NULL stands for a TPU with no SparseCores.
 Target target_of_chip(Target settings, const OfflineTarget *chip);
+// The same for a program that the chip itself will run, whose rounding the host need not imitate.
+Target target_ahead(Target settings, const OfflineTarget *chip);

@@ -4,6 +4,7 @@
 // values of those around it. capture/capture.h makes one, and turns its nodes into a recording.
 #pragma once
 
+#include "base/map.h"
 #include "base/memory.h"
 #include "graph/core/scope.h"
 #include "view/view.h"
@@ -26,6 +27,7 @@ struct Recorder {
   ValueVector placeholders;       // which stand for the function's arguments
   VECTOR(Geometry *) geometries;  // one for each placeholder
   ValueVector kept;               // what the recording must compute, though nothing uses it
+  Map rehearsed;                  // see capture/rehearsal.h
   // A graph's capture takes each storage from outside that an op touches as an argument; see capture/replay.h.
   Recorder *borrower;         // the recorder of that capture, which may be this one, or NULL
   VECTOR(Borrowed) borrowed;  // of that recorder: one for each placeholder

@@ -284,3 +284,13 @@ void node_forget_undos(const Node *node) {
   for (int i = 0; i < node->plan->result_count; i++)
     if (node->results[i]) value_forget_undos(node->results[i]);
 }
+
+Geometry *value_row_major_geometry(const Value *value) {
+  if (value->node) {
+    const View *view = &value->node->plan->results[value->result].geometry->view;
+    return geometry_create_row_major(view->dtype, view->rank, view->sizes);
+  }
+  int64_t sizes[MAX_RANK];
+  padded_shape_sizes(value->shape, sizes);
+  return geometry_create_row_major(value->shape->dtype, value->shape->rank, sizes);
+}

@@ -104,6 +104,8 @@ void value_fail(Value *value, Failure *failure);
 // Raises if the value has failed, and that has been raised before.
 MUST_USE Error *value_check_not_lost(const Value *value);
 static inline bool value_is_launched(const Value *value) { return value->buffer || value->failure; }
+// Of its sizes and dtype. The caller releases it.
+Geometry *value_row_major_geometry(const Value *value);
 void value_forget_undos(Value *value);
 // Takes a list of them.
 void undos_free(Device *device, Undo *first);
