@@ -7,13 +7,13 @@ import warnings
 import torch
 
 from systolic import testing
-from tests.fuzz import eager, failures, formulas, regions, training
+from tests.fuzz import eager, failures, formulas, loops, regions, training
 from tests.fuzz.choices import Choices
 from tests.fuzz.comparison import expect
 from tests.fuzz.run import Run, UndefinedError, attempt
 from tests.support import counted
 
-LINES = eager.LINES | training.LINES | regions.LINES | formulas.LINES | failures.LINES
+LINES = eager.LINES | training.LINES | regions.LINES | formulas.LINES | failures.LINES | loops.LINES
 
 
 def follow(run, line):

@@ -25,6 +25,15 @@ def make(run, line, choices):
     run.create(function(run.shape, choices.choice(dtypes), choices.below(GRAIN)), line.name == "parameter")
 
 
+def reorder(run, _, choices):
+    """Uploads a tensor again, with its dimensions in another order in the device's memory."""
+    place = run.recent(choices, lambda x: x.dim() > 1 and x.is_contiguous() and not values.has_invalid_bools(x))
+    x = run.tpu.tensors[place].data
+    require(not x.is_neg() and x.nbytes == x.untyped_storage().nbytes())
+    with torch.tpu.LayoutContext(torch.tpu.TpuLayout(choices.permutation(x.dim()))):
+        x.copy_(x.cpu())
+
+
 def read(run, _, choices):
     place = run.recent(choices, lambda x: not values.has_invalid_bools(x))
     x, seen = run.cpu.tensors[place], run.tpu.tensors[place].detach().cpu()
@@ -103,5 +112,6 @@ LINES = {
     **dict.fromkeys(MODES, switch_mode),
     **dict.fromkeys(steps.STEPS, take_step),
     "read": read,
+    "reorder": reorder,
     "drop": drop,
 }

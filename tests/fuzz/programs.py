@@ -103,6 +103,14 @@ class Generator:
         after = self.lines(*[self.rng.choice(list(steps.WRITING))] * (self.rng.random() < 0.5), "backward")
         return self.rng.choice([[call], [call, *after], [call, *after], [call, *after] * 2])
 
+    def replayed(self):
+        names = [name for _ in range(self.rng.randint(1, 6)) if (name := any_step(self.rng)) in TRACEABLE]
+        # A mask's result has a shape that depends on data, which a capture refuses.
+        return [line(self.rng, "replayed", self.lines(*(name for name in names if name != "mask")))]
+
+    def orders(self):
+        return self.lines("reorder")
+
     def formulas(self):
         name = "compiled_formulas" if self.rng.random() < 0.1 else "formulas"
         return [line(self.rng, name, self.lines(*["formula"] * 4))]
@@ -122,12 +130,14 @@ class Generator:
     def program(self, fuses):
         shares = {self.modes: 0.15, self.bits: 0.3, self.autograd: 0.4, self.training: 0.2, self.failures: 0.2}
         shares[self.compiled] = 0.25 if self.shares_regions else 0.1
+        shares |= {self.replayed: 0.1, self.orders: 0.15}
         chosen = [method for method, share in shares.items() if self.rng.random() < share]
         self.within_failures = [self.steps, self.training, *[self.compiled] * (self.compiled in chosen)]
         trains = any(method in chosen for method in (self.autograd, self.training, self.failures))
         result = self.lines(*["DEFER_AND_FUSE"] * fuses, "input", *["parameter"] * 2 * trains)
         for _ in range(self.rng.randint(6, 16)):
             result += self.rng.choice(chosen)() if chosen and self.rng.random() < 0.4 else self.steps()
+        result += self.lines(*["training_loop"] * (self.rng.random() < 0.02))
         return result + (self.formulas() if self.rng.random() < 0.2 else [])
 
 

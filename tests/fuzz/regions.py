@@ -1,4 +1,4 @@
-"""Compiled functions of several steps, which return inputs, views and intermediate results as well as their last."""
+"""Compiled or captured functions of several steps, which return inputs, views and intermediate results as well as their last."""
 
 import contextlib
 import dataclasses
@@ -154,4 +154,32 @@ def call(run, line, choices):
     run.counts["compiled"] += 1
 
 
-LINES = {"compiled": call, "compiled_moves": call}
+def replay(run, line, choices):
+    """The device captures the steps, replays them, and replays them again from the same start."""
+    first = choose_input(run, choices, None)
+    second = choose_input(run, choices, run.cpu.tensors[first].untyped_storage())
+    inputs = [run.cpu.tensors[first].data, run.cpu.tensors[second].data]
+    region = plan(line.inner, choices, *map(torch.clone, inputs))
+    require(region.steps)
+
+    def call_on(state):
+        given = state.tensors[first].data, state.tensors[second].data
+        if state is run.cpu:
+            return tuple(map(torch.clone, evaluate(region.steps, region.outputs, *given)))
+        graph, start = torch.tpu.TPUGraph(), [x.untyped_storage().clone() for x in given]
+        with torch.tpu.graph(graph):
+            results = evaluate(region.steps, region.outputs, *given)
+        for _ in range(2):
+            for x, saved in zip(given, start, strict=True):
+                x.untyped_storage().copy_(saved)
+            graph.replay()
+        return tuple(map(torch.clone, results))
+
+    touched = [*inputs, *(run.on_both(call_on, keeps_results=True) or ())]
+    is_exact = region.names.isdisjoint(ROUNDING) and all(map(values.is_short, touched))
+    for x in touched:
+        run.storages.note_computed(x, None if is_exact else 1 + values.largest([x]), is_whole=True)
+    run.counts["replays"] += 1
+
+
+LINES = {"compiled": call, "compiled_moves": call, "replayed": replay}

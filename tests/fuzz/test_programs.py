@@ -1,11 +1,12 @@
 """The first seeds of `make fuzz`, and proof that the fuzzer can find and shrink faults."""
 
 import functools
+import random
 
 import pytest
 import torch
 
-from tests.fuzz import batches, programs, steps
+from tests.fuzz import batches, check, programs, steps
 from tests.fuzz.programs import Line, Program
 
 
@@ -14,6 +15,13 @@ def test_programs_match_the_cpu(first):
     counts = batches.check_batch(range(first, first + 50))
     assert counts["mismatches"] == 0
     assert all(counts[name] for name in ("steps", "gradients", "updates", "compiled", "formulas", "failures", "errors"))
+    assert counts["replays"]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_training_loops_match_the_cpu(seed):
+    program = Program(("n", 6), (4,), False, (programs.line(random.Random(seed), "training_loop"),))
+    assert check.check(program)["loops"] == 1
 
 
 def program_of(*names, lengths=(4,), is_padded=False):
