@@ -166,12 +166,18 @@ def test_replays_hold_no_more_memory_and_reset_gives_it_back():
     assert torch.tpu.memory_allocated() == before
 
 
-def test_each_replay_uploads_pinned_memory_again():
+def test_each_replay_copies_pinned_memory_again():
     pinned = torch.zeros(4).pin_memory()
-    graph, result = captured(lambda: pinned.to("tpu", non_blocking=True) + torch.tensor([1.0] * 4, device="tpu"))
+
+    def work():
+        total = pinned.to("tpu", non_blocking=True) + torch.tensor([1.0] * 4, device="tpu")
+        return total.to("cpu", non_blocking=True)
+
+    graph, result = captured(work)
     for value in (3, 7):
         pinned.fill_(value)
         graph.replay()
+        torch.tpu.synchronize()
         assert result.tolist() == [value + 1] * 4
 
 
@@ -180,7 +186,6 @@ def test_each_replay_uploads_pinned_memory_again():
     [
         lambda x, y: y.sum().item(),
         lambda x, y: x.cpu(),
-        lambda x, y: y.to("cpu", non_blocking=True),
         lambda x, y: str(y),
         lambda x, y: y[y > 0],
         lambda x, y: torch.tpu.synchronize(),
@@ -216,11 +221,26 @@ def test_misuse_is_refused():
     x.grad = torch.ones_like(x)
     with pytest.raises(RuntimeError, match="capturable=True"), torch.tpu.graph(graph):
         torch.optim.Adam([x]).step()
+    optimizer = torch.optim.SGD([x], momentum=0.9)
+    with pytest.raises(RuntimeError, match="take one step before"), torch.tpu.graph(graph):
+        optimizer.step()
+    assert not optimizer.state
     with torch.tpu.graph(graph):
         pass
     graph.replay()
     with pytest.raises(RuntimeError, match="captured already"):
         graph.capture_begin()
+
+
+def test_autocasts_cache_crosses_neither_end_of_a_capture():
+    layer, x = nn.Linear(4, 4).to("tpu"), torch.ones(1, 4, device="tpu")
+    with torch.autocast("tpu"):
+        before = layer(x)
+        graph, result = captured(lambda: layer(x))
+        assert_same(layer(x), before)
+    layer.weight.data.zero_()
+    graph.replay()
+    assert_same(result[0], layer.bias.bfloat16())
 
 
 def test_other_threads_go_on_during_a_capture():

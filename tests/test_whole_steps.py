@@ -1,5 +1,7 @@
 """A training step that repeats is one launch, in DeferAndFuse and under mode="reduce-overhead"."""
 
+import itertools
+
 import pytest
 import torch
 from torch import nn
@@ -39,6 +41,11 @@ def by_hand(model, optimizer, loss):
             weight.sub_(gradient, alpha=0.1)
 
 
+def penalized(model, optimizer, loss):
+    (gradient,) = torch.autograd.grad(loss, model[-1][0].bias, create_graph=True)
+    usual(model, optimizer, loss + gradient.square().sum())
+
+
 def train(device, finish, *, compiles=False, compiles_update=False, reads=True, layers=4):
     """Returns the losses and the weights, and the counts of the last four steps."""
     model = make_model(layers).to(device)
@@ -61,8 +68,9 @@ def train(device, finish, *, compiles=False, compiles_update=False, reads=True, 
     return (list(map(float, losses)), model.state_dict()), growth
 
 
-@pytest.mark.parametrize("finish", [usual, clipped, by_hand])
-@pytest.mark.parametrize("compiles", [False, True], ids=["fuse", "reduce-overhead"])
+@pytest.mark.parametrize(
+    ("finish", "compiles"), [*itertools.product([usual, clipped, by_hand], [False, True]), (penalized, False)]
+)
 def test_a_step_is_one_launch(finish, compiles):
     with torch.tpu.set_eager_mode(torch.tpu.eager_mode if compiles else FUSE):
         results, growth = train("tpu", finish, compiles=compiles)
@@ -75,6 +83,19 @@ def test_a_compiled_optimizer_joins_the_step(reads):
     results, growth = train("tpu", usual, compiles=True, compiles_update=True, reads=reads, layers=1)
     assert (growth["launches"], growth["programs"]) == (4, 0)
     assert_same(results, train("cpu", usual, layers=1)[0], rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("compiles", [False, True], ids=["fuse", "reduce-overhead"])
+def test_a_step_of_many_small_tensors_is_one_launch_at_each_new_length(compiles):
+    model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(35))).to("tpu")
+    forward = torch.compile(model, mode="reduce-overhead") if compiles else model
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with torch.tpu.set_eager_mode(torch.tpu.eager_mode if compiles else FUSE):
+        for length in range(20, 28):
+            batch = torch.ones(2, length, 4)
+            with counted() as growth:
+                usual(model, optimizer, forward(batch.to("tpu")).square().mean())
+    assert (growth["launches"], growth["programs"]) == (1, 0)
 
 
 def test_strict_is_strict_again_after_a_compiled_step():

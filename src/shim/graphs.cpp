@@ -1,4 +1,5 @@
 // graphs.cpp: graphs that are captured and replayed, behind torch.accelerator.Graph and torch.tpu.TPUGraph.
+#include <ATen/autocast_mode.h>
 #include <ATen/ops/empty.h>
 #include <c10/util/ScopeExit.h>
 #include <pybind11/stl.h>
@@ -12,7 +13,8 @@ namespace py = pybind11;
 
 namespace systolic {
 
-// What a replay does on the host, beside the core's call: it makes the random keys, and uploads pinned memory.
+// What a replay does on the host, beside the core's call: it makes the random keys, and copies to and from pinned
+// memory.
 class Capture {
  public:
   std::string failure;
@@ -40,6 +42,12 @@ class Capture {
     return uploads_.emplace_back(at::empty(pinned.sizes(), at::dtype(pinned.dtype()).device(kDevice)), pinned).first;
   }
 
+  void download(const at::Tensor &pinned, const at::Tensor &from) {
+    at::Tensor kept = from.detach().clone();
+    std::lock_guard lock(mutex_);
+    downloads_.emplace_back(pinned.detach(), std::move(kept));
+  }
+
   // A capture draws nothing, so the generators go back to where they were.
   void end() {
     for (Source &source : sources_) {
@@ -55,6 +63,7 @@ class Capture {
     for (const Source &source : sources_) replay.starts.push_back(advance(source.generator, source.length));
     Scope scope = current_scope();
     check(captured_graph_replay(&scope, graph, {key_for, &replay}));
+    for (const auto &[to, from] : downloads_) to.copy_(from, true);
   }
 
  private:
@@ -87,7 +96,7 @@ class Capture {
   std::mutex mutex_;  // for autograd's threads
   std::vector<Source> sources_;
   std::vector<Draw> draws_;
-  std::vector<std::pair<at::Tensor, at::Tensor>> uploads_;
+  std::vector<std::pair<at::Tensor, at::Tensor>> uploads_, downloads_;  // each has its target first
 };
 
 uint64_t next_random_key(const at::Generator &generator) {
@@ -101,6 +110,10 @@ void fail_capture(Capture &capture, const char *message) {
 }
 
 at::Tensor upload_at_each_replay(Capture &capture, const at::Tensor &pinned) { return capture.upload(pinned); }
+
+void download_at_each_replay(Capture &capture, const at::Tensor &pinned, const at::Tensor &from) {
+  capture.download(pinned, from);
+}
 
 namespace {
 
@@ -118,6 +131,8 @@ class Graph {
     // The tensors that the capture borrows must not be waiting to be put back after a failure.
     check(graph_flush(&scope, CUT_RECORDING));
     check(graph_await_launches(&scope));
+    // A cast that autocast has kept would be left out of the graph, and one that the graph makes holds no data yet.
+    at::autocast::clear_cache();
     capture_ = std::make_shared<Capture>();
     recorder_ = systolic::capture_begin(scope.device);
     leave_ = enter_capture(capture_.get(), recorder_);
@@ -181,6 +196,7 @@ class Graph {
 
   Recorder *stop_capturing() {
     std::exchange(leave_, nullptr)();
+    at::autocast::clear_cache();
     capture_->end();
     return std::exchange(recorder_, nullptr);
   }

@@ -155,7 +155,7 @@ void follow_backward(const Scope &scope) {
   if (std::exchange(followed, backward) == backward) return;
   torch::autograd::Engine::get_default_engine().queue_callback([scope, thread = user_thread()] {
     thread_of_callback = thread;
-    Error *error = graph_end_backward(&scope);
+    Error *error = graph_end_backward(&scope, c10::GradMode::is_enabled());
     thread_of_callback = 0;
     check(error);
   });

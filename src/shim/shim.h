@@ -125,6 +125,7 @@ uint64_t next_random_key(const at::Generator &generator);
 [[noreturn]] void fail_capture(Capture &capture, const char *message);
 // A tensor on the device that each replay fills from the pinned one.
 at::Tensor upload_at_each_replay(Capture &capture, const at::Tensor &pinned);
+void download_at_each_replay(Capture &capture, const at::Tensor &pinned, const at::Tensor &from);
 
 // tensors.cpp
 

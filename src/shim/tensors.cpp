@@ -137,9 +137,12 @@ at::Tensor &copy_(at::Tensor &self, const at::Tensor &source, bool non_blocking)
   if (source.requires_grad() && !at::GradMode::is_enabled()) marks.fixed = ~marks.varying;
   if (non_blocking && self.is_privateuseone() != source.is_privateuseone() && start_copy(self, source, marks))
     return self;
-  if (Capture *capture = source.is_cpu() ? current_overrides().capture : nullptr;
-      capture && is_pinned(source.storage().data())) {
+  const at::Tensor &host = self.is_cpu() ? self : source;
+  Capture *capture = host.is_cpu() ? current_overrides().capture : nullptr;
+  if (capture && source.is_cpu() && is_pinned(source.storage().data())) {
     copy_(self, upload_at_each_replay(*capture, source), false);
+  } else if (capture && non_blocking && self.is_cpu() && is_pinned(self.storage().data())) {
+    download_at_each_replay(*capture, self, source.expand(self.sizes()));
   } else if (!source.is_privateuseone()) {
     upload(self, source, marks);
   } else if (self.is_privateuseone()) {

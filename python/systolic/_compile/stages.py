@@ -73,6 +73,7 @@ class _Segment:
         self._recordings = _C.CompiledGraph()
         self._first_sizes: dict[tuple[int, int], int] = {}
         self._varying: set[tuple[int, int]] = set()
+        self._is_prepared = False
         self._run_in_parts: Runner | None = None  # once one of the steps has turned out to need data
 
     def run(self, arguments: Sequence[Any]) -> list[Any]:
@@ -107,7 +108,10 @@ class _Segment:
             self._texts.append(recorded.stablehlo(_C.PRINT_PLAIN))
             self._settings.debug.compiled_executables.append(recorded)
         recorded.set_role(self._program.role)
-        self._prepare(recorded, arguments, tensors)
+        # Preparing ends a step that is being joined, and a graph with dynamic sizes is recorded for each new size.
+        if not self._is_prepared or self._program.role == _C.GRAPH_ALONE:
+            self._prepare(recorded, arguments, tensors)
+        self._is_prepared = True
         self._recordings.add(key, recorded)
         return recorded.call(tensors)
 

@@ -61,6 +61,16 @@ def _check_capturable(optimizer: Optimizer) -> None:
         )
 
 
+def _refuse_new_state(optimizer: Optimizer) -> None:
+    first = _unfinished.pop(optimizer)
+    for parameter in first.parameters:
+        first.state.pop(parameter, None)
+    raise RuntimeError(
+        f"{type(optimizer).__name__} has made its state within a capture, so each replay would start it anew; "
+        "take one step before the capture"
+    )
+
+
 def _after_step(optimizer: Optimizer, *_: object) -> None:
     if torch.compiler.is_compiling():
         return
@@ -69,6 +79,8 @@ def _after_step(optimizer: Optimizer, *_: object) -> None:
         # Left pending, the update would join the next forward pass, and the first steps would each be a new program.
         _C.end_optimizer_step()
         if first and any(first.state.get(p) for p in first.parameters):
+            if _C.is_capturing():
+                _refuse_new_state(optimizer)
             _C.await_launches()
     except RuntimeError:
         _discard_failed_state(optimizer)

@@ -28,23 +28,23 @@ Error *graph_end_compiled(const Scope *scope, GraphRole role) {
   return mark_compiled(scope, role, cut_policy_end_graph);
 }
 
-static Error *end_backward(const Scope *scope) {
+static Error *end_backward(const Scope *scope, bool creates_graph) {
   Device *device = scope->device;
   // The memory in use must not depend on the compiler's speed, since it may decide the cut.
   TRY(wait_for_queued_compiles(device));
   int64_t queued_before = queue_count(device);
   if (scope->mode == MODE_FUSE) size_policy_note_step(device->size_policy);
-  bool goes_on = cut_policy_end_backward(scope);
+  bool goes_on = cut_policy_end_backward(scope, creates_graph);
   if (scope->mode != MODE_DEBUG) TRY(launch_cuts(scope, queued_before));
   TRY(wait_for_queued_compiles(device));
   TRY(failure_take(device, 0, INT64_MAX));
-  if (!goes_on) steps_note_success(device);
+  if (!goes_on && !creates_graph) steps_note_success(device);
   return NULL;
 }
 
-Error *graph_end_backward(const Scope *scope) {
+Error *graph_end_backward(const Scope *scope, bool creates_graph) {
   TRY(device_enter(scope->device));
-  Error *error = end_backward(scope);
+  Error *error = end_backward(scope, creates_graph);
   device_unlock(scope->device);
   return error;
 }

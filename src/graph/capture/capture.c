@@ -6,7 +6,9 @@
 #include "graph/eager/record.h"
 #include "graph/exec/enter.h"
 
-void recorder_set_literal(Recorder *recorder, bool is_literal) { recorder->takes_literals = is_literal; }
+void recorder_set_literal(Recorder *recorder, bool is_literal) {
+  if (recorder->borrower != recorder) recorder->takes_literals = is_literal;
+}
 
 Recorder *recorder_create(Device *device, Recorder *parent, bool outlives_parent) {
   Recorder recorder = {device, atomic_fetch_add(&device->last_recorder, 1) + 1, parent, .takes_literals = true};

@@ -3,6 +3,7 @@
 #include "graph/capture/capture.h"
 #include "graph/capture/recording_data.h"
 #include "graph/core/placeholder.h"
+#include "graph/distributed/group.h"
 #include "graph/eager/record.h"
 #include "graph/exec/enter.h"
 
@@ -19,6 +20,10 @@ struct CapturedGraph {
 Recorder *capture_begin(Device *device) {
   Recorder *recorder = recorder_create(device, NULL, true);
   recorder->borrower = recorder;
+  // A graph may come to hold collectives, and all ranks must then have one program, whatever numbers each passes.
+  device_lock(device);
+  recorder->takes_literals = !groups_version(device);
+  device_unlock(device);
   return recorder;
 }
 

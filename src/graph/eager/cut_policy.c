@@ -60,10 +60,10 @@ void cut_policy_end_graph(const Scope *scope, GraphRole role) {
   if (!steps_end_graph(scope, role)) cut_everything(scope, CUT_RECORDING);
 }
 
-bool cut_policy_end_backward(const Scope *scope) {
+bool cut_policy_end_backward(const Scope *scope, bool creates_graph) {
   end_repeats(scope);
   bool was_deferring = cut_policy_defers(scope);
-  if (steps_end_backward(scope)) return true;
+  if (creates_graph ? steps_end_inner_backward(scope) : steps_end_backward(scope)) return true;
   if (was_deferring) cut_everything(scope, CUT_BACKWARD);
   return false;
 }

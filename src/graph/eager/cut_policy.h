@@ -22,7 +22,7 @@ bool cut_policy_defers(const Scope *scope);
 // Each of these cuts everything, unless a training step that repeats goes on. The third then returns true.
 void cut_policy_begin_graph(const Scope *scope, GraphRole role);
 void cut_policy_end_graph(const Scope *scope, GraphRole role);
-bool cut_policy_end_backward(const Scope *scope);
+bool cut_policy_end_backward(const Scope *scope, bool creates_graph);
 void cut_policy_end_update(const Scope *scope);
 
 void cut_everything(const Scope *scope, CutReason reason);

@@ -251,6 +251,13 @@ bool steps_end_backward(const Scope *scope) {
   return true;
 }
 
+bool steps_end_inner_backward(const Scope *scope) {
+  Steps *steps = scope->device->steps;
+  steps->recomputes = false;
+  if (steps->is_begun) postpone(scope->device->next_sequence, scope, CUT_BACKWARD);
+  return steps->is_begun;
+}
+
 void steps_note_success(Device *device) {
   Steps *steps = device->steps;
   history_add(&steps->backward_passes, steps->last_backward_signature);

@@ -40,9 +40,11 @@ void steps_cut_before(int64_t boundary, const Scope *scope, CutReason reason);
 // For a read or a wait: makes the cuts that have been postponed.
 void steps_flush(const Scope *scope, CutReason reason);
 
-// These two return false if the caller should cut everything. After such a backward pass it waits for the launches,
+// These three return false if the caller should cut everything. After such a backward pass it waits for the launches,
 // and tells if they have succeeded.
 bool steps_end_backward(const Scope *scope);
+// A pass that creates a graph, as for a gradient penalty, is part of the forward pass of another.
+bool steps_end_inner_backward(const Scope *scope);
 bool steps_end_update(const Scope *scope);
 void steps_note_success(Device *device);
 // An optimizer's first step has other ops than its later ones, so it is not worth a program with both passes.

@@ -282,19 +282,16 @@ void cut_note_list_op(Device *device, int64_t first_sequence) {
   list_ops_add(&device->cut_scratch->list_ops, device, first_sequence);
 }
 
-static bool cut_in_parts(const NodeVector *cut, const Scope *scope, CutReason reason, bool is_step) {
+static void cut_in_parts(const NodeVector *cut, const Scope *scope, CutReason reason) {
   CutScratch *scratch = scope->device->cut_scratch;
   ListSetting setting = LISTS_OF_FUSED_STEP;
-  if (!is_step && (reason == CUT_REPEAT || scratch->last_reason == CUT_REPEAT)) setting = LISTS_OF_BROKEN_STEP;
+  if (reason == CUT_REPEAT || scratch->last_reason == CUT_REPEAT) setting = LISTS_OF_BROKEN_STEP;
   if (reason == CUT_EACH_OP || reason == CUT_DEBUG) setting = lists_note_use(&scratch->list_uses, cut);
   Parts parts = lists_divide(cut, &scratch->list_ops, setting);
-  bool is_cut = true;
-  for (int i = 0, first = 0; is_cut && i < parts.ends.count; first = parts.ends.items[i++])
-    is_cut =
-        cut_together(&(NodeVector){parts.nodes.items + first, parts.ends.items[i] - first}, scope, reason, is_step);
+  for (int i = 0, first = 0; i < parts.ends.count; first = parts.ends.items[i++])
+    cut_together(&(NodeVector){parts.nodes.items + first, parts.ends.items[i] - first}, scope, reason, false);
   VECTOR_FREE(parts.nodes);
   VECTOR_FREE(parts.ends);
-  return is_cut;
 }
 
 static bool cut_nodes(const Scope *scope, CutReason reason, bool is_step) {
@@ -306,8 +303,11 @@ static bool cut_nodes(const Scope *scope, CutReason reason, bool is_step) {
     if (count > 1) count = count_for_one_thread(&(NodeVector){nodes->items + first, count});
     NodeVector cut = {nodes->items + first, count};
     // How a list is divided depends on its padding, which may differ among the ranks.
-    bool divides = count > LONGEST_WHOLE_LIST && !communicates(&cut);
-    is_cut = (divides ? cut_in_parts : cut_together)(&cut, scope, reason, is_step);
+    bool divides = count > LONGEST_WHOLE_LIST && !is_step && !communicates(&cut);
+    if (divides)
+      cut_in_parts(&cut, scope, reason);
+    else
+      is_cut = cut_together(&cut, scope, reason, is_step);
   }
   device->cut_scratch->last_reason = reason;
   nodes->count = 0;
