@@ -3,6 +3,7 @@
 // Left to itself XLA pairs them by size and order. When that crosses two of an optimizer's tensors, it copies both. A
 // donor is instead followed from each value to its last use, which could overwrite it, until that gives a result.
 #include "hlo/internal.h"
+#include "hlo/primitive.h"
 #include "hlo/v.h"
 
 enum { MOST_STEPS = 32 };
@@ -61,15 +62,28 @@ void note_dependencies(Builder *b, Instr *instr) {
     instr->product->next_sum = instr->results.items[0];
 }
 
+// The weight, less a zero that is computed from one row of the product.
+static Val after_product(Builder *b, Val weight, Val product) {
+  if (!dtype_is_float(weight->dtype) || dtype_in(weight->dtype, FLOAT8S) || !b->target.takes_scalars) return weight;
+  for (int d = 0; d < product->rank; d++) {
+    if (!val_extent(b, product, d)) return weight;
+    if (d < product->rank - 1) product = hlo_slice(b, product, d, 0, 1, size_const(b, 1));
+  }
+  Val zero = builder_bind(b, false, SOURCE_ZERO, weight->dtype);
+  return v_sub(b, weight, v_keep(b, v_any(b, product), zero));
+}
+
 // A weight's update does not depend on the product that carries the gradient past it. XLA likes to run the update
-// first, which frees the weight's gradient, and must then copy the weight. So the update is made to wait. It waits for
-// a later value that lies in memory anyway, since a barrier on the product itself would keep that from being fused.
+// first, which frees the weight's gradient, and must then copy the weight. So the update is made to wait. A barrier
+// waits for a later value that lies in memory anyway, since one on the product itself would keep that from being fused.
 static void overwrite_after_reading(Builder *b, Instr *weight) {
   Instr *seen = weight->seen_as ? weight->seen_as : weight, *update = seen->last_user, *reader = weight->reader;
-  Val awaited = reader->next_sum ? reader->next_sum : reader->next_operand;
+  bool has_barriers = builder_can(b, CAN_ORDER_BY_BARRIERS);
+  Val awaited = reader->next_sum ? reader->next_sum : reader->next_operand, later = weight->results.items[0];
+  if (!has_barriers) awaited = reader->results.items[0];
   // Only an older value is sure not to depend on the update.
   if (!awaited || awaited->instr->age >= update->age) return;
-  Val later = v_barrier(b, VALS(weight->results.items[0], awaited)).items[0];
+  later = has_barriers ? v_barrier(b, VALS(later, awaited)).items[0] : after_product(b, later, awaited);
   if (seen != weight) later = v_permute(b, later, seen->permutation);
   Val *operands = SCRATCH(b, Val, update->operands.count);
   for (int i = 0; i < update->operands.count; i++)

@@ -42,6 +42,7 @@ typedef enum {
   CAN_MOVE_NARROW = 1 << 6,
   // The maximum and minimum of floats are reduced in vectors. Without this they are reduced as integers.
   CAN_REDUCE_FLOATS = 1 << 7,
+  CAN_ORDER_BY_BARRIERS = 1 << 8,  // barriers last until the compiler has decided what it must copy
 } Capability;
 
 // All that a lowering may know of where its program will run.

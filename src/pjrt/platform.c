@@ -22,6 +22,8 @@ static const DefaultOption host_defaults[] = {
     // XLA gives large products to XNNPACK on some AMD processors. That packs a right operand which is a parameter once
     // for each address, so it would go on multiplying by a weight's old values after an update in place.
     {"xla_cpu_use_xnnpack", "False", FOR_RIGHT_RESULTS},
+    // The other schedule copies and computes early whatever it can, which doubles the memory of a training step.
+    {"xla_cpu_enable_concurrency_optimized_scheduler", "False"},
     // Doubles the speed of transcendental functions with AVX-512, and changes nothing without it.
     {"xla_cpu_prefer_vector_width", "512"},
     // The older emitters compile small programs a quarter faster, but take ten seconds over a chain of 64 ops.
@@ -47,7 +49,7 @@ const Platform platforms[PLATFORM_COUNT] = {
             .plugin_file = "libtpu.so",
             .requirement = "systolic[tpu]",
             .capabilities = CAN_RUN_MOSAIC | CAN_RAGGED_DOT | CAN_COMMUNICATE | CAN_MULTIPLY_NARROW | CAN_MOVE_NARROW |
-                            CAN_REDUCE_FLOATS,
+                            CAN_REDUCE_FLOATS | CAN_ORDER_BY_BARRIERS,
             .is_accelerator = true,
             .forms_slices = true,
             .multiplies_in_bf16 = true,
@@ -81,7 +83,8 @@ const Platform platforms[PLATFORM_COUNT] = {
             .package = "jax_plugins",
             .plugin_file = "xla_cuda13/xla_cuda_plugin.so",
             .requirement = "systolic[cuda]",
-            .capabilities = CAN_COMMUNICATE | CAN_MULTIPLY_NARROW | CAN_FUSE_BIAS | CAN_MOVE_NARROW | CAN_REDUCE_FLOATS,
+            .capabilities = CAN_COMMUNICATE | CAN_MULTIPLY_NARROW | CAN_FUSE_BIAS | CAN_MOVE_NARROW |
+                            CAN_REDUCE_FLOATS | CAN_ORDER_BY_BARRIERS,
             .is_accelerator = true,
             .needs_cuda = true,
             .option_prefix = "xla_gpu_",

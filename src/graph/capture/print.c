@@ -31,12 +31,12 @@ static Target target_for(const Device *device, PrintForm form, const OfflineTarg
   if (form == PRINT_PLAIN) {
     // The module takes the tensors' own dtypes, whatever their buffers hold.
     Target plain = device->settings.target;
-    plain.capabilities |= CAN_MOVE_NARROW | CAN_REDUCE_FLOATS;
+    plain.capabilities |= CAN_MOVE_NARROW | CAN_REDUCE_FLOATS | CAN_ORDER_BY_BARRIERS;
     plain.takes_scalars = false;
     return plain;
   }
   if (form == PRINT_PORTABLE)
-    return (Target){CAN_RUN_MOSAIC | CAN_COMMUNICATE | CAN_MOVE_NARROW | CAN_REDUCE_FLOATS,
+    return (Target){CAN_RUN_MOSAIC | CAN_COMMUNICATE | CAN_MOVE_NARROW | CAN_REDUCE_FLOATS | CAN_ORDER_BY_BARRIERS,
                     .sparse_cores = device->settings.target.sparse_cores};
   Target target = target_ahead(device->settings.target, chip);
   target.prints_sites = form == PRINT_LOCATED;
