@@ -106,6 +106,16 @@ def test_each_replay_draws_what_eager_mode_would_from_any_generator():
         assert_same(result, each)
 
 
+def test_a_generator_that_the_capture_made_starts_anew_in_each_replay():
+    def draw():
+        return torch.rand(3, device="tpu", generator=torch.Generator("tpu").manual_seed(3))
+
+    graph, result = captured(draw)
+    for _ in range(2):
+        graph.replay()
+        assert_same(result, draw())
+
+
 def test_a_checkpointed_layer_draws_the_same_numbers_again():
     x = torch.ones(64, device="tpu", requires_grad=True)
 
@@ -295,10 +305,17 @@ def test_graphed_callables_train_as_the_modules_do():
     assert_same(train(*graphed), train(*plain), rtol=1e-4, atol=1e-5)
 
 
+def test_a_copy_of_a_graphed_module_uses_its_own_weights():
+    x = torch.ones(1, 2, device="tpu")
+    other = copy.deepcopy(torch.tpu.make_graphed_callables(nn.Linear(2, 2).to("tpu"), (x,)))
+    nn.init.zeros_(other.weight)
+    assert_same(other(x)[0], other.bias)
+
+
 def test_a_graphed_callable_refuses_what_would_be_wrong():
     x = torch.ones(3, device="tpu", requires_grad=True)
     square = torch.tpu.make_graphed_callables(lambda x: x * x, (x,))
-    with pytest.raises(ValueError, match="shapes"):
+    with pytest.raises(ValueError, match=r"shape \(3,\)"):
         square(x[:1])
     first, second = square(x * 2), square(x * 3)
     assert (first.tolist(), second.tolist()) == ([4] * 3, [9] * 3)

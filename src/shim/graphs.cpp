@@ -52,7 +52,9 @@ class Capture {
   void end() {
     for (Source &source : sources_) {
       if (source.generator.current_seed() != source.start.seed) continue;
-      source.length = source.generator.get_offset() - source.start.offset;
+      // One that nothing else holds was made within the capture, as each eager run would make it anew.
+      bool is_shared = source.generator.getIntrusivePtr().use_count() > 1;
+      source.length = is_shared ? source.generator.get_offset() - source.start.offset : 0;
       source.generator.set_offset(source.start.offset);
     }
   }

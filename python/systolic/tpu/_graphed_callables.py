@@ -1,6 +1,7 @@
 """Modules and functions whose forward and backward passes each replay a graph."""
 
 import contextlib
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -44,13 +45,23 @@ def _graphed(function: Any, samples: Sequence[Any], warm_ups: int, allows_unused
     passes.capture()
     if not is_module:
         return passes.call
-    own_forward, was_training = function.forward, function.training
-
-    def forward(*arguments: Any) -> Any:
-        return (passes.call if function.training == was_training else own_forward)(*arguments)
-
-    function.forward = forward
+    function.forward = _GraphedForward(function, passes.call)
     return function
+
+
+class _GraphedForward:
+    """A module's `forward`, which replays the graphs while the module is in the mode in which they were captured."""
+
+    def __init__(self, module: torch.nn.Module, replay: Callable[..., Any]) -> None:
+        self._module, self._replay = module, replay
+        self._own_forward, self._was_training = module.forward, module.training
+
+    def __call__(self, *arguments: Any) -> Any:
+        return (self._replay if self._module.training == self._was_training else self._own_forward)(*arguments)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Callable[..., Any]:
+        """The graphs are tied to this module's weights, so a copy runs without them."""
+        return copy.deepcopy(self._own_forward, memo)
 
 
 @contextlib.contextmanager
@@ -112,11 +123,15 @@ class _Passes:
 
     def call(self, *arguments: Any) -> Any:
         leaves, structure = pytree.tree_flatten(arguments)
-        if structure != self._input_structure or not all(map(_is_like, leaves, self._inputs)):
-            raise ValueError(
-                "a graphed callable takes tensors with the nesting, shapes, dtypes and device of its sample_args, "
-                "which need gradients only where those did; make another for these"
-            )
+        if structure != self._input_structure:
+            raise ValueError("a graphed callable takes as many tensors as its sample_args had, in the same nesting")
+        for place, (given, sample) in enumerate(zip(leaves, self._inputs, strict=True)):
+            if not _is_like(given, sample):
+                raise ValueError(
+                    f"tensor {place} of a graphed callable must be like its sample: of shape {tuple(sample.shape)} and "
+                    f"{sample.dtype}, on {sample.device}, with requires_grad={sample.requires_grad}; "
+                    "make another callable for other arguments"
+                )
         return pytree.tree_unflatten(_Replay.apply(self, *leaves, *self._weights), self._output_structure)
 
     def replay_forward(self, context: Any, arguments: Sequence[torch.Tensor]) -> tuple[Any, ...]:

@@ -60,6 +60,7 @@ static char *list_names(const Block *block, int most, bool with_labels) {
     if (with_labels) append_label(&text, block_label(block, i));
     text_append(&text, block->plans.items[i]->name);
   }
+  if (!block->plans.count) text_append(&text, "a copy");
   if (block->plans.count > most) text_append(&text, ", ...");
   return text_take(&text);
 }
