@@ -173,6 +173,17 @@ def test_steps_that_keep_changing_share_the_programs_of_their_loops():
     assert "repeated_op_heuristic" in cut_reasons(step, 10)
 
 
+def test_a_new_model_is_not_judged_by_the_steps_of_others():
+    with torch.tpu.set_eager_mode(FUSE):
+        for depth in range(1, 10):
+            model = nn.Sequential(*(nn.Linear(2, 2) for _ in range(depth))).to("tpu")
+            optimizer = torch.optim.SGD(model.parameters(), 0.1)
+            for _ in range(2):
+                with counted() as growth:
+                    usual(model, optimizer, model(torch.ones(2, 2).to("tpu")).sum())
+    assert growth["launches"] == 1
+
+
 def test_checkpointing_keeps_the_cuts_that_free_its_activations():
     model = make_model(8).to("tpu")
     optimizer = torch.optim.SGD(model.parameters(), 0.1)

@@ -8,6 +8,7 @@
 #include "graph/eager/steps.h"
 #include "graph/exec/cut.h"
 #include "graph/exec/enter.h"
+#include "graph/exec/equal_values.h"
 #include "graph/exec/runner.h"
 #include "graph/exec/transfer.h"
 #include "graph/exec/wait.h"
@@ -256,7 +257,7 @@ Error *recording_compile(const Scope *scope, Recording *recording, const Tensor 
   TRY(find_program(scope, recording, arguments, &moves, &program));
   while (moves.count) {
     // A cache that was warmed offline has them under the graph's own options.
-    cut_moves(&moves, compile_options_for_compiled_graph(scope->options));
+    launch_moves(&moves, compile_options_for_compiled_graph(scope->options));
     TRY(find_program(scope, recording, arguments, &moves, &program));
   }
   queue_run(scope->device);

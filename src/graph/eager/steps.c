@@ -52,7 +52,8 @@ void steps_forget(Device *device) {
   Steps *steps = device->steps;
   steps->backward_passes.count = steps->launched.count = 0;
   steps->last_length = steps->proven_need = steps->first_sequence = 0;
-  steps->updated = 0;
+  steps->updated = steps->backward_signature = 0;
+  steps->recomputes = false;
 }
 
 bool steps_defer_ops(const Device *device) { return atomic_load(&device->steps->defers_ops); }
@@ -76,6 +77,17 @@ static int history_distinct(const History *history) {
     distinct += first == i;
   }
   return distinct;
+}
+
+// Counting from 1 for the newest.
+static uint64_t history_at(const History *history, int age) {
+  return age <= history->count ? history->signatures[(history->count - age) % HISTORY_LENGTH] : 0;
+}
+
+// Whether the steps have few kinds, or have at least settled on this one.
+static bool history_is_steady(const History *history, uint64_t signature) {
+  if (history_at(history, 1) == signature && history_at(history, 2) == signature) return true;
+  return history_distinct(history) <= MOST_DISTINCT_STEPS;
 }
 
 static uint64_t followed_by(uint64_t signature, uint64_t next) { return signature * 31 + next; }
@@ -124,7 +136,7 @@ static void cut_repeated(Steps *steps) {
   if (!end->sequence) return;
   history_add(&steps->launched, steps->signature);
   bool is_whole =
-      history_distinct(&steps->launched) <= MOST_DISTINCT_STEPS && cut_step(end->sequence, &end->scope, end->reason);
+      history_is_steady(&steps->launched, steps->signature) && cut_step(end->sequence, &end->scope, end->reason);
   cut_postponed(steps, end->sequence, is_whole);
   steps->end.sequence = 0;
   steps->signature = 0;
@@ -233,7 +245,7 @@ bool steps_end_backward(const Scope *scope) {
   steps->need = device->stats.bytes.current + (steps->first_sequence ? steps->result_bytes : 0);
   // In one program with the forward pass, XLA would keep the activations rather than compute them again.
   bool repeats = history_has(&steps->backward_passes, steps->last_backward_signature) &&
-                 history_distinct(&steps->backward_passes) <= MOST_DISTINCT_STEPS && !steps->recomputes;
+                 history_is_steady(&steps->backward_passes, steps->last_backward_signature) && !steps->recomputes;
   bool is_short = steps->first_sequence && device->next_sequence - steps->first_sequence < MOST_PENDING_NODES;
   steps->last_length = is_short && !steps->recomputes ? steps->op_count : 0;
   steps->backward_signature = steps->first_sequence = 0;
@@ -266,7 +278,13 @@ void steps_note_success(Device *device) {
 
 void steps_begin_update(const Scope *scope, bool is_first) {
   Steps *steps = scope->device->steps;
-  if (is_first) go_idle(steps);
+  if (is_first) {
+    go_idle(steps);
+    // What other models have done says nothing of this one.
+    uint64_t latest = history_at(&steps->backward_passes, 1);
+    steps->backward_passes = (History){{latest}, 1};
+    steps->launched.count = 0;
+  }
   steps->is_updating = true;
 }
 

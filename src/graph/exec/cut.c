@@ -1,9 +1,8 @@
 #include "graph/exec/cut.h"
 
-#include "graph/compile/describe.h"
-#include "graph/compile/program_cache.h"
-#include "graph/core/memory.h"
-#include "graph/core/undo.h"
+#include "graph/compile/events.h"
+#include "graph/exec/enqueue.h"
+#include "graph/exec/equal_values.h"
 #include "graph/exec/lists.h"
 #include "graph/exec/queue.h"
 #include "pjrt/check.h"
@@ -51,12 +50,6 @@ static void choose_outputs(Device *device, const NodeVector *cut) {
   }
 }
 
-static Failure *failure_among_inputs(const Subgraph *subgraph) {
-  for (int i = 0; i < subgraph->inputs.count; i++)
-    if (subgraph->inputs.items[i]->failure) return subgraph->inputs.items[i]->failure;
-  return NULL;
-}
-
 // Whether compiling each distinct op would be much quicker than compiling them all together.
 static bool is_worth_bypassing(const Subgraph *whole) {
   if (whole->block.plans.count < QUICK_START_OPS) return false;
@@ -72,80 +65,10 @@ static bool is_worth_bypassing(const Subgraph *whole) {
 
 static bool is_long_step(const Subgraph *step) { return block_op_count(&step->block) > LONGEST_AWAITED_STEP; }
 
-// Queues the subgraph's launch, which takes the nodes. Otherwise it returns false, with *failure set if there is no
-// program. If there is, the nodes should run one by one while it compiles.
 static bool try_launch(Device *device, const NodeVector *cut, const ProgramRequest *request, Failure *cause,
                        Failure **failure) {
-  Subgraph *subgraph = &device->cut_scratch->subgraph;
-  ValueVector *outputs = &device->cut_scratch->outputs;
-  BoundProgram bound = {0};
-  if ((*failure = failure_among_inputs(subgraph))) {
-    failure_retain(*failure);
-    return false;
-  }
-  Error *error = program_cache_get(device, subgraph, request, &bound);
-  Program *program = bound.program;
-  if (!error && program->is_bypassable && executable_state(program->executable) == EXECUTABLE_COMPILING) {
-    if (request->can_bypass) return false;
-    executable_expedite(program->executable);
-  }
-  for (int i = 0; !error && i < outputs->count; i++) {
-    value_set_shape(outputs->items[i], bound_output_shape(&bound, i));
-    outputs->items[i]->origin = program->origin;
-  }
-  if (!error) error = queue_add(device, &bound, subgraph, cut, outputs->items, cause);
-  if (error) {
-    *failure = failure_create(error);
-    (*failure)->is_due = cut->count > 1;
-    return false;
-  }
-  if (events_are_verbose())
-    events_add((Event){EVENT_CUT, cut_reason_name(request->reason), block_op_count(&subgraph->block), program->number,
-                       subgraph_summarize(subgraph)});
-  return true;
-}
-
-// Launches the nodes while leaving them pending, for a new value that equals the given one, in the order.
-static Value *launch_copy(Device *device, const NodeVector *needed, Value *value, const int64_t *order,
-                          const ProgramRequest *request) {
-  Subgraph *subgraph = &device->cut_scratch->subgraph;
-  ValueVector *outputs = &device->cut_scratch->outputs;
-  subgraph_fill(device, subgraph, 0, NULL, needed);
-  subgraph_add_output(subgraph, value);
-  subgraph->output_order = order;
-  subgraph_seal(subgraph, INT64_MAX);
-  Value *copy = value_create(device, NULL, NULL);
-  outputs->count = 0;
-  VECTOR_PUSH(*outputs, copy);
-  Failure *failure;
-  if (try_launch(device, &(NodeVector){0}, request, NULL, &failure)) return copy;
-  queue_add_failure(device, failure);
-  value_fail(copy, failure);
-  failure_release(failure);
-  return copy;
-}
-
-// The old value is pinned, so that a move that fails, or finds no room, is not tried at every step.
-static void move(Value *old, const WantedOrder *to, const CompileOptions *options) {
-  Device *device = old->device;
-  OrderHistory history = {old->order.is_parameter, old->order.is_pinned,
-                          old->order.moves + (old->order.moves < UINT8_MAX)};
-  old->order.is_pinned = true;
-  if (!memory_has_room_for(device, old->shape->bytes) || !value_can_be_replaced(old)) return;
-  ProgramRequest request = {options, CUT_LAYOUT, .must_be_unpadded = true};
-  Value *moved = launch_copy(device, &(NodeVector){0}, old, to->is_row_major ? NULL : to->order, &request);
-  moved->order = history;
-  if (!moved->failure) value_replace(old, moved);
-  value_release(moved);
-}
-
-void cut_moves(Moves *moves, const CompileOptions *options) {
-  for (const Move *each = moves->items; each < moves->items + moves->count; each++) {
-    move(each->value, &each->to, options);
-    value_unhold(each->value);
-  }
-  VECTOR_FREE(*moves);
-  *moves = (Moves){0};
+  CutScratch *scratch = device->cut_scratch;
+  return enqueue(device, &scratch->subgraph, cut, &scratch->outputs, request, cause, failure);
 }
 
 static void fail_node(Device *device, Node *node, Failure *failure) {
@@ -163,38 +86,6 @@ static bool communicates(const NodeVector *cut) {
   for (int n = 0; n < cut->count; n++)
     if (cut->items[n]->plan->device_count) return true;
   return false;
-}
-
-static void replace_input(const NodeVector *cut, Value *input, Value *copy) {
-  copy->overwritten_at = input->overwritten_at;
-  for (int n = 0; n < cut->count; n++) {
-    for (Value **slot = cut->items[n]->inputs; slot < cut->items[n]->inputs + cut->items[n]->plan->input_count;
-         slot++) {
-      if (*slot != input) continue;
-      *slot = value_retain(copy);
-      value_release(input);
-    }
-  }
-  value_release(copy);
-}
-
-// How an input is padded, and whether a saved clone keeps it from being donated, depend on what each rank has done by
-// itself. A program that all must share takes a plain, unshared copy of such an input.
-static void make_inputs_plain(Device *device, const NodeVector *cut, const CompileOptions *options) {
-  Subgraph *subgraph = &device->cut_scratch->subgraph;
-  ValueVector odd = {0};
-  subgraph_fill(device, subgraph, 0, NULL, cut);
-  for (int i = 0; i < subgraph->inputs.count; i++) {
-    Value *input = subgraph->inputs.items[i];
-    bool is_shared = input->overwritten_at > cut->items[0]->sequence && input->references != input->uses;
-    if (!input->failure && (is_shared || input->shape->is_padded || input->shape->is_permuted))
-      VECTOR_PUSH(odd, value_retain(input));
-  }
-  for (int i = 0; i < odd.count; i++) {
-    ProgramRequest request = {options, CUT_COLLECTIVE, .must_be_unpadded = true};
-    replace_input(cut, odd.items[i], launch_copy(device, &(NodeVector){0}, odd.items[i], NULL, &request));
-  }
-  values_release(&odd);
 }
 
 // Returns whether all ranks share the program.
@@ -243,7 +134,7 @@ static bool cut_together(const NodeVector *cut, const Scope *scope, CutReason re
   Moves moves = {0};
   choose_moves(device, is_shared, &moves);
   while (moves.count) {
-    cut_moves(&moves, scope->options);
+    launch_moves(&moves, scope->options);
     flatten(device, cut, scope->options);
     choose_moves(device, is_shared, &moves);
   }
@@ -374,7 +265,7 @@ Value *cut_for(Value *value, const Scope *scope, CutReason reason) {
     nodes->count = 0;
     cut_before(INT64_MAX, scope, reason);
   } else if (scope->is_spmd) {
-    Value *copy = launch_copy(device, nodes, value, NULL, &(ProgramRequest){scope->options, reason});
+    Value *copy = launch_equal_value(nodes, value, NULL, &(ProgramRequest){scope->options, reason});
     nodes->count = 0;
     return copy;
   } else {
@@ -394,7 +285,7 @@ Error *cut_prepare(const Scope *scope, CutReason reason, Moves *moves, Program *
   choose_moves(device, is_shared, moves);
   for (int n = 0; n < nodes->count; n++) node_make_optional(nodes->items[n]);
   nodes->count = 0;
-  if (failure_among_inputs(subgraph) || moves->count) return NULL;
+  if (subgraph_failed_input(subgraph) || moves->count) return NULL;
   BoundProgram bound;
   TRY(program_cache_get(device, subgraph, &(ProgramRequest){scope->options, reason}, &bound));
   *out = program_retain(bound.program);

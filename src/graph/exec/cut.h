@@ -35,5 +35,3 @@ void cut_failed_nodes(Device *device);
 // be none. The caller releases it, and drops the nodes. If inputs must move first, the moves are all
 // that it gets.
 MUST_USE Error *cut_prepare(const Scope *scope, CutReason reason, Moves *moves, Program **out);
-// Queues a launch for each move, whose result takes the old value's place everywhere. Empties the vector.
-void cut_moves(Moves *moves, const CompileOptions *options);

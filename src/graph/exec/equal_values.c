@@ -1,0 +1,78 @@
+#include "graph/exec/equal_values.h"
+
+#include "graph/core/memory.h"
+#include "graph/core/undo.h"
+#include "graph/exec/enqueue.h"
+#include "graph/exec/queue.h"
+
+Value *launch_equal_value(const NodeVector *needed, Value *value, const int64_t *order, const ProgramRequest *request) {
+  Device *device = value->device;
+  Subgraph subgraph = {0};
+  subgraph_fill(device, &subgraph, 0, NULL, needed);
+  subgraph_add_output(&subgraph, value);
+  subgraph.output_order = order;
+  subgraph_seal(&subgraph, INT64_MAX);
+  Value *equal = value_create(device, NULL, NULL);
+  Failure *failure;
+  if (!enqueue(device, &subgraph, &(NodeVector){0}, &(ValueVector){&equal, 1}, request, NULL, &failure)) {
+    queue_add_failure(device, failure);
+    value_fail(equal, failure);
+    failure_release(failure);
+  }
+  subgraph_destroy(&subgraph);
+  return equal;
+}
+
+// The old value is pinned, so that a move that fails, or finds no room, is not tried at every step.
+static void move(Value *old, const WantedOrder *to, const CompileOptions *options) {
+  Device *device = old->device;
+  OrderHistory history = {old->order.is_parameter, old->order.is_pinned,
+                          old->order.moves + (old->order.moves < UINT8_MAX)};
+  old->order.is_pinned = true;
+  if (!memory_has_room_for(device, old->shape->bytes) || !value_can_be_replaced(old)) return;
+  ProgramRequest request = {options, CUT_LAYOUT, .must_be_unpadded = true};
+  Value *moved = launch_equal_value(&(NodeVector){0}, old, to->is_row_major ? NULL : to->order, &request);
+  moved->order = history;
+  if (!moved->failure) value_replace(old, moved);
+  value_release(moved);
+}
+
+void launch_moves(Moves *moves, const CompileOptions *options) {
+  for (const Move *each = moves->items; each < moves->items + moves->count; each++) {
+    move(each->value, &each->to, options);
+    value_unhold(each->value);
+  }
+  VECTOR_FREE(*moves);
+  *moves = (Moves){0};
+}
+
+static void replace_input(const NodeVector *cut, Value *input, Value *copy) {
+  copy->overwritten_at = input->overwritten_at;
+  for (int n = 0; n < cut->count; n++) {
+    for (Value **slot = cut->items[n]->inputs; slot < cut->items[n]->inputs + cut->items[n]->plan->input_count;
+         slot++) {
+      if (*slot != input) continue;
+      *slot = value_retain(copy);
+      value_release(input);
+    }
+  }
+  value_release(copy);
+}
+
+void make_inputs_plain(Device *device, const NodeVector *cut, const CompileOptions *options) {
+  Subgraph subgraph = {0};
+  ValueVector odd = {0};
+  subgraph_fill(device, &subgraph, 0, NULL, cut);
+  for (int i = 0; i < subgraph.inputs.count; i++) {
+    Value *input = subgraph.inputs.items[i];
+    bool is_shared = input->overwritten_at > cut->items[0]->sequence && input->references != input->uses;
+    if (!input->failure && (is_shared || input->shape->is_padded || input->shape->is_permuted))
+      VECTOR_PUSH(odd, value_retain(input));
+  }
+  for (int i = 0; i < odd.count; i++) {
+    ProgramRequest request = {options, CUT_COLLECTIVE, .must_be_unpadded = true};
+    replace_input(cut, odd.items[i], launch_equal_value(&(NodeVector){0}, odd.items[i], NULL, &request));
+  }
+  values_release(&odd);
+  subgraph_destroy(&subgraph);
+}
