@@ -192,8 +192,7 @@ def test_literals_are_constants_and_divide_exactly():
     x = torch.arange(1.0, 500.0) * 41
     with torch.tpu.explain() as explanation:
         assert_same(compiled(function)(x.to("tpu")), function(x), rtol=0, atol=0)
-    # The one run-time scalar is the zero of the fences.
-    assert set(re.findall(r"tensor<(\d+)xui32>", programs_in(explanation)[0])) == {"1"}
+    assert "ui32" not in programs_in(explanation)[0]
 
 
 def test_graph_breaks_and_data_dependent_ops(mode):

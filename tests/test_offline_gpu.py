@@ -22,9 +22,8 @@ MIB = 1 << 20
 def test_one_kernel_moves_its_operands_and_its_result(dtype):
     x = meta(1024, 1024, dtype=dtype)
     report = offline.compile(lambda x, y: x * y + x, (x, x.clone()), " H100-1")
-    # The fence on a product of floats reads one hidden zero, of at least a word.
-    zero = max(dtype.itemsize, 4) * (dtype != torch.int8)
-    assert (report.target, report.kernels, report.bytes_accessed) == ("h100", 1, 3 * x.nbytes + zero)
+    # The fence on a complex product reads one hidden zero.
+    assert (report.target, report.kernels, report.bytes_accessed) == ("h100", 1, 3 * x.nbytes + 8 * dtype.is_complex)
     assert (report.argument_bytes, report.output_bytes, report.peak_hbm_bytes) == (2 * x.nbytes, x.nbytes, 3 * x.nbytes)
     assert (report.fits, report.estimated_seconds, report.flops) == (True, None, None)
     assert 74 * GIB < report.hbm_limit_bytes < 80 * GIB

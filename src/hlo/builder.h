@@ -52,7 +52,7 @@ typedef struct {
   bool emulates_precision;  // whether products must round their operands as a TPU would
   bool prints_sites;        // whether instructions carry their sites, which no lowering can tell
   bool runs_self_tests;     // whether the device is at hand; see lowering/kernel_self_test.h
-  bool takes_scalars;       // whether each launch can supply run-time scalars
+  bool takes_scalars;       // whether a fence may ask each launch for a run-time zero
   int sparse_cores;         // for how many embeddings are laid out; a target that has none imitates some
 } Target;
 

@@ -1,4 +1,4 @@
-"""Whole training loops of small random networks, whose steps become one launch and whose weights change their layout."""
+"""Training loops of small random networks, whose steps become one launch and whose weights change their layout."""
 
 import copy
 

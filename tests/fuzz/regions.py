@@ -1,4 +1,4 @@
-"""Compiled or captured functions of several steps, which return inputs, views and intermediate results as well as their last."""
+"""Compiled or captured functions of several steps, which return inputs, views and earlier results too."""
 
 import contextlib
 import dataclasses

@@ -132,7 +132,8 @@ class _Passes:
                     f"{sample.dtype}, on {sample.device}, with requires_grad={sample.requires_grad}; "
                     "make another callable for other arguments"
                 )
-        return pytree.tree_unflatten(_Replay.apply(self, *leaves, *self._weights), self._output_structure)
+        outputs = _Replay.apply(self, *leaves, *self._weights)  # type: ignore[no-untyped-call]
+        return pytree.tree_unflatten(outputs, self._output_structure)
 
     def replay_forward(self, context: Any, arguments: Sequence[torch.Tensor]) -> tuple[Any, ...]:
         for own, given in zip(self._inputs, arguments, strict=False):

@@ -11,6 +11,9 @@
 // A compiled graph's size that stays this close to another is tied to it.
 enum { MOST_SHIFT = 16 };
 
+// A program of so few ops, which has no run-time numbers, is not given a buffer of them just for its fences.
+enum { MOST_BARE_OPS = 16 };
+
 typedef struct {
   Builder *b;
   const Subgraph *subgraph;
@@ -227,6 +230,7 @@ static void lowerer_destroy(Lowerer *l) {
 Error *program_lower(const Subgraph *subgraph, const VaryingSizes *varying, SizePolicy *policy, Fingerprint family,
                      Target target, Program **out, Text *stablehlo) {
   const Composite *compiled = subgraph_compiled_graph(subgraph);
+  target.takes_scalars &= block_variable_count(&subgraph->block) || block_op_count(&subgraph->block) > MOST_BARE_OPS;
   Lowerer l = {builder_create(target), subgraph, varying, policy, {family}};
   if (compiled) l.observation.bucket_size = compiled->options.bucket_size;
   if (varying && policy) builder_set_extent_chooser(l.b, choose_extent, &l);
