@@ -53,7 +53,7 @@ std::vector<std::string> rehearse(const Scope &scope, const Recording *recording
   Texts texts = {};
   Error *error = recording_rehearse(&scope, recording, arguments, results, target ? target->c_str() : nullptr, &texts);
   std::vector<std::string> programs;
-  for (int i = 0; i < texts.count; i++) programs.push_back(take_string(texts.items[i]));
+  std::transform(texts.items, texts.items + texts.count, std::back_inserter(programs), take_string);
   std::free(texts.items);
   check(error);
   return programs;
