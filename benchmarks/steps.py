@@ -68,6 +68,7 @@ def contenders_for(stack: contextlib.ExitStack, workload: str) -> dict[str, Call
 def measure(workload: str, rounds: int) -> dict[str, list[float]]:
     with contextlib.ExitStack() as stack:
         contenders = contenders_for(stack, workload)
+        interleave(contenders, 0)
         counts = {name: math.ceil(TURN_SECONDS / seconds_for(steps)) for name, steps in contenders.items()}
         seconds = interleave({name: functools.partial(contenders[name], counts[name]) for name in counts}, rounds)
         each_step = {name: [time / counts[name] for time in times] for name, times in seconds.items()}

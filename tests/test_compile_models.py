@@ -64,7 +64,8 @@ def test_training_matches_eager_mode(build):
         assert_same((loss, buffers), (expected[0], expected[2]), atol=1e-4, rtol=1e-4)
         for grad, wanted in zip(grads, expected[1], strict=True):
             assert (grad.cpu() - wanted).norm() <= 1e-3 * wanted.norm() + 1e-5
-        assert launches == 4  # forward, backward, and the gradients that autograd makes up for the two outputs
+    # Once the weights have moved: forward, backward, and the gradients that autograd makes up for the two outputs.
+    assert launches == 4
 
 
 def test_generate_with_a_static_cache_compiles_its_decode_step_once():

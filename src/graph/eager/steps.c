@@ -246,8 +246,9 @@ bool steps_end_backward(const Scope *scope) {
   // In one program with the forward pass, XLA would keep the activations rather than compute them again.
   bool repeats = history_has(&steps->backward_passes, steps->last_backward_signature) &&
                  history_is_steady(&steps->backward_passes, steps->last_backward_signature) && !steps->recomputes;
-  bool is_short = steps->first_sequence && device->next_sequence - steps->first_sequence < MOST_PENDING_NODES;
-  steps->last_length = is_short && !steps->recomputes ? steps->op_count : 0;
+  bool is_short = device->next_sequence - steps->first_sequence < MOST_PENDING_NODES;
+  // A pass in Strict is not measured.
+  if (steps->first_sequence) steps->last_length = is_short && !steps->recomputes ? steps->op_count : 0;
   steps->backward_signature = steps->first_sequence = 0;
   steps->recomputes = steps->is_updating = false;
   if (!steps->is_begun || !repeats || scope->is_spmd || !is_sure_of_room(device)) {
