@@ -35,7 +35,9 @@ def clipped(model, optimizer, loss):
 
 
 def by_hand(model, optimizer, loss):
-    gradients = torch.autograd.grad(loss, list(model.parameters()))
+    # On a busy machine autograd's thread may still hold the gradients at the cut, which makes them outputs.
+    with torch.autograd.set_multithreading_enabled(False):
+        gradients = torch.autograd.grad(loss, list(model.parameters()))
     with torch.no_grad():
         for weight, gradient in zip(model.parameters(), gradients, strict=True):
             weight.sub_(gradient, alpha=0.1)
