@@ -158,3 +158,12 @@ def test_backward_after_a_step_raises(optimizer, mode):
     optimizer([weight], 0.25).step()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+@pytest.mark.parametrize("op", [torch.add, torch.mul, torch.minimum, torch.eq])
+@pytest.mark.parametrize("device", ["cpu", "tpu"])
+def test_an_out_that_is_an_operand_is_not_resized(op, device):
+    row = torch.ones(1, 6, device=device)
+    with pytest.raises(RuntimeError, match="doesn't match the broadcast shape"):
+        op(row, torch.zeros(4, 6, device=device), out=row)
+    assert_same(row, torch.ones(1, 6))

@@ -204,13 +204,17 @@ Kernel::Kernel(const OpDef *op, const c10::FunctionSchema &functional, const c10
   for (const c10::Argument &returned : schema.returns()) returns_.push_back(returned.type()->kind());
 }
 
-void Kernel::store(const Scope &scope, const Call &call, const at::Tensor &target, at::Tensor result) const {
+void Kernel::store(const Scope &scope, const Call &call, const at::Tensor &target, at::Tensor result,
+                   at::ArrayRef<c10::IValue> arguments) const {
   if (result.dtype() != target.dtype() || op_->accepts_out)
     check(op_check_out(&call, core_dtype(result.scalar_type()), core_dtype(target.scalar_type())));
   if (!(op_->flags & FILLS)) at::assert_no_internal_overlap(target);
   if ((op_->flags & TAKES_OUT_SHAPE) && target.numel() == result.numel()) result = result.view(target.sizes());
   if (target.sizes() != result.sizes()) {
-    TORCH_CHECK(has_out_ || (op_->flags & RESIZES_SELF), "output with shape ", target.sizes(),
+    // As in TensorIterator, an `out` that is an operand too keeps its shape.
+    auto is_target = [&](const c10::IValue &each) { return each.isTensor() && each.toTensor().is_same(target); };
+    bool is_operand = op_is_pointwise(op_) && std::ranges::count_if(arguments, is_target) > 1;
+    TORCH_CHECK((has_out_ && !is_operand) || (op_->flags & RESIZES_SELF), "output with shape ", target.sizes(),
                 " doesn't match the broadcast shape ", result.sizes());
     core_tensor(target);
     at::native::resize_output(target, result.sizes());
@@ -274,7 +278,7 @@ void Kernel::call(const Scope &scope, at::ArrayRef<c10::IValue> arguments, int i
   check(error);
   for (size_t i = 0; i < targets_.size(); i++) {
     if (outputs[first + i].toTensor().defined())
-      store(scope, call, target(i), std::move(outputs[first + i]).toTensor());
+      store(scope, call, target(i), std::move(outputs[first + i]).toTensor(), arguments);
     // PyTorch counts the changes that other ops make above the kernel, but leaves those of a _foreach_ op to it.
     if (is_foreach_) target(i).unsafeGetTensorImpl()->bump_version();
     outputs[first + i] = target(i);

@@ -28,7 +28,8 @@ class Kernel final : public c10::OperatorKernel {
   void call(const Scope &scope, at::ArrayRef<c10::IValue> arguments, int item, Outputs &outputs) const;
   // 0 if the op is one call.
   size_t item_count(const Scope &scope, at::ArrayRef<c10::IValue> arguments) const;
-  void store(const Scope &scope, const Call &call, const at::Tensor &target, at::Tensor result) const;
+  void store(const Scope &scope, const Call &call, const at::Tensor &target, at::Tensor result,
+             at::ArrayRef<c10::IValue> arguments) const;
 
   const OpDef *op_;
   std::atomic<int64_t> *call_count_;

@@ -82,7 +82,7 @@ def well_defined(formula, inputs, expected):
             return torch.where(x == 0, direction * 0, x)
         return x * (1 + 2**-19 * (direction if direction.dim() == 0 else noise())) if name in ROUNDING else x
 
-    for direction in (torch.tensor(1.0), torch.tensor(-1.0), noise(), noise(), noise()):
+    for direction in (*torch.tensor([0.0, 1.0, -1.0]), noise(), noise(), noise()):
         disturbed = evaluate(formula, inputs, functools.partial(disturb, direction))
         is_defined &= torch.isclose(disturbed, expected, 3e-4, 0, equal_nan=True)
     return is_defined

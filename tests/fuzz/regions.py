@@ -171,7 +171,8 @@ def replay(run, line, choices):
             results = evaluate(region.steps, region.outputs, *given)
         for _ in range(2):
             for x, saved in zip(given, start, strict=True):
-                x.untyped_storage().copy_(saved)
+                # A step may have resized it.
+                x.untyped_storage()[: saved.nbytes()].copy_(saved)
             graph.replay()
         return tuple(map(torch.clone, results))
 

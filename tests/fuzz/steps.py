@@ -291,6 +291,9 @@ def is_defined(name, x, y):
         return False
     if name not in WRITING:
         return True
+    # The CPU's vectorized arange rounds twice in bfloat16.
+    if name == "arange_out" and x.dtype is torch.bfloat16 and x.numel() > 256:
+        return False
     if overlaps_itself(x) or (name in WRITING_BOTH and overlaps_itself(y)):
         return False
     # An `out` of another shape is resized, and spreads over more of its storage.

@@ -89,7 +89,7 @@ def add_hook(run, _, choices):
             calls.append((place, kind))
             if kind == "keep" and argument is not None:
                 kept.append(argument)
-            elif kind == "clip":
+            elif kind == "clip" and argument.grad is not None:
                 argument.grad.clamp_(-4, 4)
             return argument * 2 if kind == "scale" and argument is not None else None
 
