@@ -60,12 +60,14 @@ def test_training_matches_eager_mode(build):
     torch.manual_seed(0)
     model, batch = build()
     eager = [moved(step, "cpu") for step in train(model, lambda model: model, moved(batch))]
+    counts = []
     for (loss, grads, buffers, launches), expected in zip(train(model, compiled, moved(batch)), eager, strict=True):
+        counts.append(launches)
         assert_same((loss, buffers), (expected[0], expected[2]), atol=1e-4, rtol=1e-4)
         for grad, wanted in zip(grads, expected[1], strict=True):
             assert (grad.cpu() - wanted).norm() <= 1e-3 * wanted.norm() + 1e-5
     # Once the weights have moved: forward, backward, and the gradients that autograd makes up for the two outputs.
-    assert launches == 4
+    assert counts[-1] == 4
 
 
 def test_generate_with_a_static_cache_compiles_its_decode_step_once():
