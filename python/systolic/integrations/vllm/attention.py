@@ -19,7 +19,7 @@ class PagedBatch:
     page_table: torch.Tensor
     query_starts: torch.Tensor
     lengths: torch.Tensor
-    caches: dict[str, tuple[torch.Tensor, torch.Tensor]]
+    caches: dict[str, tuple[torch.Tensor, ...]]
     """Keys and values by layer, each [pages, page size, heads, features]."""
 
 

@@ -15,16 +15,13 @@ from vllm.distributed import (
     init_distributed_environment,
 )
 from vllm.logger import init_logger
-from vllm.model_executor.layers.attention import Attention
-from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
-from vllm.model_executor.model_loader import get_model
 from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, ModelRunnerOutput
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 from systolic import tpu
 from systolic._runtime import startup
-from systolic.integrations.vllm import limits
-from systolic.integrations.vllm.model import PagedModel, arrange_weights
+from systolic.integrations.vllm import caches, weights
+from systolic.integrations.vllm.model import PagedModel
 from systolic.integrations.vllm.runner import MOST_LOGIT_ROWS, Runner
 
 # vLLM shows only the loggers under its own name.
@@ -61,9 +58,7 @@ class Worker(WorkerBase):
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
         if load_dummy_weights:
             self.load_config.load_format = "dummy"
-        with set_current_vllm_config(self.vllm_config), torch.no_grad():
-            self._model: torch.nn.Module = get_model(vllm_config=self.vllm_config)
-            arrange_weights(self._model)
+        self._model = weights.load_model(self.vllm_config)
 
     def get_model(self) -> torch.nn.Module:
         return self._model
@@ -72,15 +67,7 @@ class Worker(WorkerBase):
         return ("generate",)
 
     def get_kv_cache_spec(self) -> dict[str, Any]:
-        specs = {}
-        for name, layer in self.compilation_config.static_forward_context.items():
-            if not isinstance(layer, AttentionLayerBase):
-                continue
-            if type(layer) is not Attention:
-                raise limits.refusal(f"{type(layer).__name__} layers")
-            if layer.kv_sharing_target_layer_name is None:
-                specs[name] = layer.get_kv_cache_spec(self.vllm_config)
-        return specs
+        return caches.specs(self.vllm_config)
 
     def determine_available_memory(self) -> int:
         """The bytes for the KV cache."""
@@ -100,12 +87,8 @@ class Worker(WorkerBase):
         self.model_config.max_model_len = max_model_len
 
     def initialize_from_config(self, kv_cache_config: Any) -> None:
-        if len(kv_cache_config.kv_cache_groups) != 1:
-            raise limits.refusal("layers whose caches need separate page tables")
-        specs = self.get_kv_cache_spec()
-        (page_size,) = {spec.block_size for spec in specs.values()}
-        model = PagedModel(self.vllm_config, self._model, specs, kv_cache_config.num_blocks)
-        self.runner = Runner(self.vllm_config, model, page_size)
+        cache = caches.PagedCaches(self.vllm_config, kv_cache_config)
+        self.runner = Runner(self.vllm_config, PagedModel(self.vllm_config, self._model, cache), cache.page_size)
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
         logger.info("Compiling steps of %s tokens, for the %s runtime", self.runner.token_buckets, tpu.runtime())
