@@ -5,7 +5,7 @@ Each stage is a program of its own, which is skipped unless a row needs it. A gr
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +15,7 @@ from vllm.sampling_params import MAX_LOGPROB_TOKEN_IDS
 from systolic.integrations._programs import Programs
 from systolic.integrations.vllm.batch import Request
 from systolic.integrations.vllm.edits import allowed_tokens, edits_for
+from systolic.integrations.vllm.pending import Download
 
 _EDITS_PER_LAUNCH = 2048
 _BITS_UP_TO_ONE = 30
@@ -26,6 +27,25 @@ class Scores(NamedTuple):
     tokens: np.ndarray
     logprobs: np.ndarray
     rank: int
+
+
+class Scoring:
+    """Logprobs on their way from the device."""
+
+    def __init__(self, results: Download, wanted: Sequence[int | Sequence[int]]) -> None:
+        self._results, self._wanted = results, wanted
+
+    def wait(self) -> list[Scores]:
+        listed, of_listed, ranks, of_best, best = self._results.wait()
+
+        def row_scores(row: int, others: int | Sequence[int]) -> Scores:
+            if not isinstance(others, int):
+                return Scores(listed[row, : 1 + len(others)], of_listed[row, : 1 + len(others)], ranks[row])
+            kept = slice(None if others == -1 else others)
+            tokens = np.append(listed[row, 0], best[row, kept])
+            return Scores(tokens, np.append(of_listed[row, 0], of_best[row, kept]), ranks[row])
+
+        return [row_scores(row, others) for row, others in enumerate(self._wanted)]
 
 
 def _with_likeliest(logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -63,18 +83,22 @@ def _truncate(weights: torch.Tensor, limit: torch.Tensor, limits_mass: torch.Ten
     return weights.where(bits >= threshold, 0)
 
 
-def _draw(weights: torch.Tensor, uniform: torch.Tensor) -> torch.Tensor:
+def _draw(weights: torch.Tensor, uniform: torch.Tensor, likeliest: torch.Tensor) -> torch.Tensor:
+    """A row whose uniform number is negative is greedy."""
     # The sums are rounded in groups, so they may rise even at a token that has no weight.
     reached = weights.cumsum(1).where(weights > 0, -1)
-    return (reached >= uniform * reached.amax(1, keepdim=True)).int().argmax(1)
+    drawn = (reached >= uniform * reached.amax(1, keepdim=True)).int().argmax(1)
+    return drawn.where(uniform[:, 0] >= 0, likeliest)
 
 
-def _score(logits: torch.Tensor, listed: torch.Tensor, *, count: int, normalizes: bool) -> tuple[torch.Tensor, ...]:
-    """The scores of the listed tokens, the rank of the first of them, and the best scores with their tokens."""
-    scores = logits.log_softmax(1) if normalizes else logits
+def _score(
+    logits: torch.Tensor, chosen: torch.Tensor, others: torch.Tensor, *, count: int, normalizes: bool
+) -> tuple[torch.Tensor, ...]:
+    """The listed tokens, their scores, the rank of the chosen one, and the best scores with their tokens."""
+    scores, listed = logits.log_softmax(1) if normalizes else logits, torch.cat([chosen[:, None], others], 1)
     of_listed = scores.gather(1, listed)
     ranks = (scores >= of_listed[:, :1]).sum(1, dtype=torch.int32)
-    return of_listed, ranks, *scores.topk(min(count, scores.shape[1]))
+    return listed, of_listed, ranks, *scores.topk(min(count, scores.shape[1]))
 
 
 def _column(values: Sequence[float], rows: int, padding: float) -> np.ndarray:
@@ -93,57 +117,45 @@ class Sampler:
         self._mask, self._edit = Programs(_mask), Programs(_edit)
         self._weigh, self._truncate, self._draw = Programs(_weigh), Programs(_truncate), Programs(_draw)
 
-    def warm_up(self, logits: torch.Tensor) -> None:
+    def warm_up(self, logits: torch.Tensor, likeliest: torch.Tensor) -> None:
         """Launches every stage for this count of rows."""
         ones = _column([], len(logits), 1)
         self._mask(logits, np.ones(logits.shape, np.bool_))
         self._edit(logits, np.zeros((_EDITS_PER_LAUNCH, 2), np.int32), np.ones((_EDITS_PER_LAUNCH, 3), np.float32))
-        self._draw(self._truncate(self._weigh(logits, ones, ones), ones, np.array(True)), ones)
-        self._score(logits, np.zeros((len(logits), 1 + MAX_LOGPROB_TOKEN_IDS), np.int64))
+        self._draw(self._truncate(self._weigh(logits, ones, ones), ones, np.array(True)), ones, likeliest)
+        self.score(logits, likeliest, []).wait()
 
     def choose(
         self,
         logits: torch.Tensor,
         likeliest: torch.Tensor,
         requests: Sequence[Request],
-        grammars: Mapping[str, np.ndarray],
-    ) -> list[int]:
-        """The next token of each request. The rows of `logits` beyond them are padding."""
+        grammars: Sequence[np.ndarray | None],
+    ) -> torch.Tensor:
+        """The next token of each request. The rows beyond them are padding."""
         logits, likeliest = self._constrain(logits, likeliest, requests, grammars)
-        is_random = [request.params.temperature > 0 for request in requests]
-        drawn = self._sample(logits, requests).tolist() if any(is_random) else []
-        greedy = [] if all(is_random) else likeliest.tolist()
-        return [(drawn if draws else greedy)[row] for row, draws in enumerate(is_random)]
+        is_random = any(request.params.temperature > 0 for request in requests)
+        return self._sample(logits, likeliest, requests) if is_random else likeliest
 
-    def scores(
-        self, logits: torch.Tensor, chosen: Sequence[int], wanted: Sequence[int | Sequence[int]]
-    ) -> list[Scores]:
+    def score(
+        self, logits: torch.Tensor, chosen: torch.Tensor | np.ndarray, wanted: Sequence[int | Sequence[int]]
+    ) -> Scoring:
         """Beside its chosen token, a row wants a list of tokens, or a count of the likeliest, which is -1 for all."""
-        listed = np.zeros((len(logits), 1 + MAX_LOGPROB_TOKEN_IDS), np.int64)
-        listed[: len(chosen), 0] = chosen
+        listed = np.zeros((len(logits), MAX_LOGPROB_TOKEN_IDS), np.int64)
         for row, others in enumerate(wanted):
             if not isinstance(others, int):
-                listed[row, 1 : 1 + len(others)] = others
-        of_listed, ranks, of_best, best = (each.cpu().numpy() for each in self._score(logits, listed))
-
-        def row_scores(row: int, others: int | Sequence[int]) -> Scores:
-            if not isinstance(others, int):
-                return Scores(listed[row, : 1 + len(others)], of_listed[row, : 1 + len(others)], ranks[row])
-            kept = slice(None if others == -1 else others)
-            tokens = np.append(listed[row, 0], best[row, kept])
-            return Scores(tokens, np.append(of_listed[row, 0], of_best[row, kept]), ranks[row])
-
-        return [row_scores(row, others) for row, others in enumerate(wanted)]
+                listed[row, : len(others)] = others
+        return Scoring(Download(*self._score(logits, chosen, listed)), wanted)
 
     def _constrain(
         self,
         logits: torch.Tensor,
         likeliest: torch.Tensor,
         requests: Sequence[Request],
-        grammars: Mapping[str, np.ndarray],
+        grammars: Sequence[np.ndarray | None],
     ) -> tuple[torch.Tensor, torch.Tensor]:
         vocabulary = logits.shape[1]
-        masks = [allowed_tokens(request, grammars.get(request.name), vocabulary) for request in requests]
+        masks = [allowed_tokens(request, bits, vocabulary) for request, bits in zip(requests, grammars, strict=True)]
         if any(mask is not None for mask in masks):
             allowed = np.ones(logits.shape, np.bool_)
             for row, mask in enumerate(masks):
@@ -158,7 +170,7 @@ class Sampler:
             logits, likeliest = self._edit(logits, table[:, :2].astype(np.int32), table[:, 2:].astype(np.float32))
         return logits, likeliest
 
-    def _sample(self, logits: torch.Tensor, requests: Sequence[Request]) -> torch.Tensor:
+    def _sample(self, logits: torch.Tensor, likeliest: torch.Tensor, requests: Sequence[Request]) -> torch.Tensor:
         (rows, vocabulary), options = logits.shape, [request.params for request in requests]
         temperatures = _column([each.temperature or 1 for each in options], rows, 1)
         weights = self._weigh(logits, temperatures, _column([each.min_p for each in options], rows, 0))
@@ -167,11 +179,15 @@ class Sampler:
         for limits, limits_mass in ((counts, False), (masses, True)):
             if min(limits) < math.inf:
                 weights = self._truncate(weights, _column(limits, rows, math.inf), np.array(limits_mass))
-        drawn: torch.Tensor = self._draw(weights, _column([self._uniform(each) for each in requests], rows, 0))
+        drawn: torch.Tensor = self._draw(
+            weights, _column([self._uniform(each) for each in requests], rows, 0), likeliest
+        )
         return drawn
 
     def _uniform(self, request: Request) -> float:
         """With a seed it depends on nothing but the position, so neither on the batch nor on preemption."""
+        if not request.params.temperature:
+            return -1
         if request.params.seed is None:
             return self._generator.random()
         return np.random.default_rng([request.params.seed % 2**64, len(request.tokens)]).random()
