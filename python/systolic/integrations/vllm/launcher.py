@@ -81,7 +81,10 @@ class Launcher:
     def step(self, spans: Sequence[Span], bucket: int) -> Launch:
         tokens, *others = self.step_inputs(spans, bucket)
         extras = [each for extension in self.model.extensions for each in extension.inputs(spans, bucket)]
-        return Launch(spans, self._step(self.pending.fill(spans, tokens), *others, *extras))
+        hidden = self._step(self.pending.fill(spans, tokens), *others, *extras)
+        for extension in self.model.extensions:
+            extension.launched(hidden)
+        return Launch(spans, hidden)
 
     def step_inputs(self, spans: Sequence[Span], tokens: int) -> StepInputs:
         return batch.step_inputs(spans, tokens, (min(tokens, self._most_requests), self._table_width), self.page_size)

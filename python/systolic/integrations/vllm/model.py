@@ -34,6 +34,9 @@ class Extension:
         """Within a recording, takes as many inputs as it gave. It may change the arguments of the model's `forward`."""
         raise NotImplementedError
 
+    def launched(self, result: Any) -> None:
+        """Called with what each launch of the layers returned."""
+
     def warm_up(self) -> None:
         """Launches whichever of its own programs `inputs` does not."""
 
