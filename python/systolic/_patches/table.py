@@ -553,6 +553,16 @@ _OF_LIBRARIES = (
         "sglang 1.0",
         When.REQUESTED,
     ),
+    Patch(
+        "verl hooks",
+        (
+            "verl.utils.config:validate_config",
+            "verl.single_controller.ray.base:ResourcePoolManager._check_resource_available",
+        ),
+        "Its registries lack what systolic.integrations.verl.hooks lists",
+        "verl 0.9",
+        When.REQUESTED,
+    ),
 )
 
 
