@@ -31,14 +31,28 @@ def batch(sequences, *, rows=320, slots=12, page_size=16, longest=400, dtype=tor
     return [*(each.to(dtype) for each in floats), table.int(), starts.int(), torch.tensor(lengths).int()]
 
 
-def reference(query, keys, values, table, starts, lengths, scale=FEATURES**-0.5, window=math.inf, softcap=None):
+def reference(
+    query,
+    keys,
+    values,
+    table,
+    starts,
+    lengths,
+    scale=FEATURES**-0.5,
+    window=math.inf,
+    softcap=None,
+    sinks=None,
+    is_causal=True,
+):
     output = torch.zeros(len(query), HEADS, VALUE_FEATURES)
+    sinks = torch.full((HEADS,), -math.inf) if sinks is None else sinks
     for row, start, end, length in zip(table, starts, starts[1:], lengths, strict=False):
-        k, v = (x[row].flatten(0, 1)[:length].repeat_interleave(HEADS // KEY_HEADS, 1).float() for x in (keys, values))
+        k, v = (x.float()[row].flatten(0, 1)[:length].repeat_interleave(HEADS // KEY_HEADS, 1) for x in (keys, values))
         scores = torch.einsum("qhd,khd->hqk", query[start:end].float(), k) * scale
         scores = softcap * torch.tanh(scores / softcap) if softcap else scores
         ago = torch.arange(length - (end - start), length)[:, None] - torch.arange(length)
-        weights = scores.masked_fill((ago < 0) | (ago > window), -math.inf).softmax(-1)
+        scores = scores.masked_fill((ago < 0) & is_causal | (ago.abs() > window), -math.inf)
+        weights = torch.cat([scores, sinks[:, None, None].expand(-1, len(ago), 1)], 2).softmax(-1)[..., :-1]
         output[start:end] = torch.einsum("hqk,khe->qhe", weights, v)
     return output.to(query.dtype)
 
@@ -57,12 +71,46 @@ MIXED = [(1, 300), (0, 0), (150, 290), (1, 1), (3, 3), (128, 128), (1, 129), (0,
         ({"page_size": 1}, {"window": 0}),
         ({"page_size": 48}, {"window": 140, "softcap": 1.5, "scale": 0.7}),
         ({"page_size": 256, "dtype": torch.bfloat16}, {"window": 2**40}),
+        ({}, {"window": 20, "sinks": torch.tensor([-math.inf, -1, 2, 100])}),
+        ({}, {"is_causal": False}),
+        ({"page_size": 4}, {"is_causal": False, "window": 9}),
     ],
 )
 def test_prompts_and_decoding_in_one_batch(layout, options):
     arguments = batch(MIXED, **layout)
     tolerance = 2e-2 if "dtype" in layout else 1e-5
-    assert_same(attend(*moved(arguments), **options), reference(*arguments, **options), atol=tolerance, rtol=tolerance)
+    assert_same(
+        attend(*moved(arguments), **moved(options)), reference(*arguments, **options), atol=tolerance, rtol=tolerance
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
+def test_float8_caches(dtype):
+    query, keys, values, *tables = batch(MIXED)
+    arguments = query, keys.to(dtype), values.to(dtype), *tables
+    assert_same(attend(*moved(arguments)), reference(*arguments))
+
+
+def test_keys_that_begin_with_their_values(fresh_dynamo):
+    query, keys, _, *tables = batch(MIXED)
+    output = compiled(attend)(*moved((query, keys, None, *tables)), value_features=VALUE_FEATURES)
+    assert_same(output, reference(query, keys, keys[..., :VALUE_FEATURES], *tables))
+
+
+@pytest.mark.parametrize(
+    ("has_values", "options", "message"),
+    [
+        (True, {"value_features": 2}, "either value_cache, or value_features"),
+        (False, {}, "either value_cache, or value_features"),
+        (False, {"value_features": FEATURES + 1}, "from 1 to the keys' 8"),
+        (True, {"sinks": torch.zeros(KEY_HEADS)}, "a score for each head"),
+        (True, {"sinks": torch.zeros(HEADS, requires_grad=True)}, "no gradient"),
+    ],
+)
+def test_bad_options_are_named(has_values, options, message):
+    query, keys, values, *tables = moved(batch(MIXED))
+    with pytest.raises(RuntimeError, match=message):
+        attend(query, keys, values if has_values else None, *tables, **moved(options))
 
 
 def test_one_program_serves_every_batch(fresh_dynamo):
