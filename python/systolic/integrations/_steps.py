@@ -1,13 +1,16 @@
 """What a server's step through a model's layers is given, besides its caches."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import contextvars
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from systolic.integrations._serving import unpad
+
+_stand_ins: contextvars.ContextVar[Mapping[int, torch.Tensor]] = contextvars.ContextVar("stand_ins")
 
 
 class StepInputs(NamedTuple):
@@ -39,7 +42,13 @@ def write_slots(cache: torch.Tensor, slots: torch.Tensor, rows: torch.Tensor) ->
 
 def unpad_weights(model: torch.nn.Module) -> None:
     for weight in Weights(model).tensors:
-        unpad(weight)
+        # An upload lays a tensor out by its dimensions, whatever its strides, and some weights' order was chosen.
+        unpad(weight.permute(weight.dim_order()))
+
+
+def stand_in_for(weight: torch.Tensor | None) -> torch.Tensor | None:
+    """Within a step, for a weight that is kept outside its module too. The weight itself would become a constant."""
+    return _stand_ins.get({}).get(id(weight), weight)
 
 
 class Weights:
@@ -59,10 +68,12 @@ class Weights:
     def replaced_by(self, tensors: Sequence[torch.Tensor]) -> Iterator[None]:
         """`functional_call` would leave its arguments in any module that layers share, such as the rotary one."""
         stand_ins = dict(zip(map(id, self.tensors), tensors, strict=True))
+        token = _stand_ins.set({**_stand_ins.get({}), **stand_ins})
         try:
             for table, name, own in self._places:
                 table[name] = stand_ins[id(own)]  # type: ignore[assignment]
             yield
         finally:
+            _stand_ins.reset(token)
             for table, name, own in self._places:
                 table[name] = own  # type: ignore[assignment]

@@ -1,26 +1,16 @@
 """vLLM's attention layers, on `torch.tpu.ops.paged_attention`."""
 
-import dataclasses
-from typing import Any, ClassVar, NoReturn
+from typing import Any, ClassVar
 
 import torch
-from vllm.v1.attention.backend import AttentionBackend, AttentionImpl
+from vllm.forward_context import get_forward_context
+from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, AttentionMetadataBuilder, AttentionType
 
-from systolic.integrations._steps import write_slots
+from systolic.integrations._attention import PagedBatch, attend_within
+from systolic.integrations._steps import stand_in_for
 from systolic.integrations.vllm import limits
-from systolic.tpu.ops import paged_attention
 
-
-@dataclasses.dataclass(frozen=True)
-class PagedBatch:
-    """What all layers of a step share. The caches travel here, as within a recording they are placeholders."""
-
-    slots: torch.Tensor
-    page_table: torch.Tensor
-    query_starts: torch.Tensor
-    lengths: torch.Tensor
-    caches: dict[str, tuple[torch.Tensor, ...]]
-    """Keys and values by layer, each [pages, page size, heads, features]."""
+__all__ = ["PagedAttention", "PagedAttentionBackend", "PagedBatch"]
 
 
 class PagedAttention(AttentionImpl):
@@ -36,6 +26,7 @@ class PagedAttention(AttentionImpl):
         logits_soft_cap: float | None,
         attn_type: str,
         kv_sharing_target_layer_name: str | None,
+        sinks: torch.Tensor | None = None,
         **extras: object,
     ) -> None:
         limits.check_attention_layer(alibi_slopes, extras)
@@ -44,7 +35,8 @@ class PagedAttention(AttentionImpl):
         # vLLM's window counts the token itself.
         self._window = None if sliding_window is None else sliding_window - 1
         self._softcap = logits_soft_cap or None
-        self._cache_owner = kv_sharing_target_layer_name
+        self._cache_owner, self._sinks = kv_sharing_target_layer_name, sinks
+        self._has_cache = attn_type == AttentionType.DECODER
 
     def forward(
         self,
@@ -57,23 +49,19 @@ class PagedAttention(AttentionImpl):
         output: torch.Tensor,
         **_scales: None,
     ) -> torch.Tensor:
-        keys, values = batch.caches[self._cache_owner or layer.layer_name]
-        if self._cache_owner is None:
-            write_slots(keys, batch.slots, key)
-            write_slots(values, batch.slots, value)
-        return output.copy_(
-            paged_attention(
-                query.to(keys.dtype),
-                keys,
-                values,
-                batch.page_table,
-                batch.query_starts,
-                batch.lengths,
-                scale=self.scale,
-                window=self._window,
-                softcap=self._softcap,
-            )
-        )
+        options = {
+            "scale": self.scale,
+            "window": self._window,
+            "softcap": self._softcap,
+            "sinks": stand_in_for(self._sinks),
+        }
+        if not self._has_cache:
+            return output.copy_(attend_within(query, key, value, batch.query_starts, **options))
+        owner = layer if self._cache_owner is None else get_forward_context().no_compile_layers[self._cache_owner]
+        scales = owner._k_scale, owner._v_scale
+        if owner is layer:
+            batch.write(layer.layer_name, (key, value), scales)
+        return output.copy_(batch.attend(owner.layer_name, query, scales, **options))
 
 
 class PagedAttentionBackend(AttentionBackend):
@@ -88,9 +76,9 @@ class PagedAttentionBackend(AttentionBackend):
         return PagedAttention
 
     @staticmethod
-    def get_builder_cls() -> NoReturn:
-        # Only layers that rewrite the metadata ask for this.
-        raise limits.refusal("attention layers with metadata of their own, such as chunked ones")
+    def get_builder_cls() -> Any:
+        """Some layers derive a class from it, though none is ever made. `caches.specs` refuses those that need one."""
+        return AttentionMetadataBuilder
 
     @classmethod
     def supports_sliding_window(cls) -> bool:

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from systolic.integrations._attention import FLOAT8_CACHES
+
 _OTHER_MODEL = "serve another model"
 
 
@@ -39,7 +41,11 @@ def check_config(config: Any) -> None:
             ),
             ("weight transfer engines", "leave out --weight-transfer-config"): config.weight_transfer_config,
             ("auxiliary outputs", "leave out --aux-output-config"): config.aux_output_config.enabled,
-            (f"a KV cache of {cache.cache_dtype}", "leave out --kv-cache-dtype"): cache.cache_dtype != "auto",
+            (f"a KV cache of {cache.cache_dtype}", "give --kv-cache-dtype auto, fp8 or fp8_e5m2"): (
+                cache.cache_dtype not in ("auto", *FLOAT8_CACHES)
+            ),
+            ("balancing experts", "leave out --enable-eplb"): parallel.enable_eplb,
+            ("a choice of kernels for experts", "leave out --moe-backend"): config.kernel_config.moe_backend != "auto",
             ("prefix hits within a block", "leave out --prefix-match-unit"): cache.prefix_match_unit,
             ("fast prefill for shared caches", "leave out --kv-sharing-fast-prefill"): cache.kv_sharing_fast_prefill,
             ("model runner V2", "unset VLLM_USE_V2_MODEL_RUNNER"): config.use_v2_model_runner,
@@ -56,7 +62,6 @@ def _check_model(model: Any) -> None:
             ("encoder-decoder models", _OTHER_MODEL): model.is_encoder_decoder,
             ("diffusion models", _OTHER_MODEL): model.is_diffusion,
             ("state-space layers", _OTHER_MODEL): model.is_attention_free or model.is_hybrid,
-            ("mixtures of experts", _OTHER_MODEL): model.is_moe,
             ("embeddings as prompts", "leave out --enable-prompt-embeds"): model.enable_prompt_embeds,
             ("custom logits processors", "leave out --logits-processors"): model.logits_processors,
             ("sampling masks", "leave out --return-sampling-mask"): model.return_sampling_mask,
@@ -72,11 +77,10 @@ def check_attention_choice(selected_backend: Any, wanted: Any) -> None:
     _refuse(
         {
             ("a choice of attention backend", "leave out --attention-backend"): selected_backend is not None,
-            ("latent attention", "set VLLM_MLA_DISABLE=1"): wanted.use_mla,
+            ("this model's own latent attention", "set VLLM_MLA_DISABLE=1"): wanted.use_mla,
             ("sparse attention", _OTHER_MODEL): wanted.use_sparse or wanted.use_rswa,
-            ("attention sinks", _OTHER_MODEL): wanted.has_sink,
             ("attention that is not causal", _OTHER_MODEL): (
-                wanted.attn_type != "decoder" or wanted.use_non_causal or wanted.use_mm_prefix
+                wanted.attn_type not in ("decoder", "encoder_only") or wanted.use_non_causal or wanted.use_mm_prefix
             ),
             ("batch invariance", "unset VLLM_BATCH_INVARIANT"): wanted.use_batch_invariant,
         }
