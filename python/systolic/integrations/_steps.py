@@ -2,8 +2,9 @@
 
 import contextlib
 import contextvars
+import copy
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -44,6 +45,18 @@ def unpad_weights(model: torch.nn.Module) -> None:
     for weight in Weights(model).tensors:
         # An upload lays a tensor out by its dimensions, whatever its strides, and some weights' order was chosen.
         unpad(weight.permute(weight.dim_order()))
+
+
+def add_bias_on_every_rank(layer: Any, rank: int) -> None:
+    """For a linear layer whose ranks' results are summed. Both servers add its bias on the first rank alone.
+
+    The ranks need the same program, so here the others add zeros.
+    """
+    if layer.bias is None or layer.skip_bias_add:
+        return
+    apply = layer.quant_method.apply
+    layer.quant_method = copy.copy(layer.quant_method)
+    layer.quant_method.apply = lambda own, rows, bias=None: apply(own, rows, own.bias * float(rank == 0))
 
 
 def stand_in_for(weight: torch.Tensor | None) -> torch.Tensor | None:

@@ -6,7 +6,7 @@ from sglang.srt.plugins import load_plugins
 from sglang.srt.server_args import ServerArgs
 
 from systolic.integrations.sglang import limits
-from tests.integrations.vllm.models import save_tiny
+from tests.integrations.vllm.models import save_mixture, save_tiny
 from tests.support import run_python
 
 
@@ -25,7 +25,10 @@ def folder(tmp_path_factory):
         ("dp_size", 2),
         ("enable_lora", True),
         ("speculative_algorithm", "NGRAM"),
-        ("kv_cache_dtype", "fp8_e4m3"),
+        ("kv_cache_dtype", "bf16"),
+        ("enable_eplb", True),
+        ("moe_a2a_backend", "deepep"),
+        ("moe_runner_backend", "deep_gemm"),
         ("enable_hierarchical_cache", True),
         ("enable_deterministic_inference", True),
         ("attention_backend", "triton"),
@@ -38,9 +41,9 @@ def test_an_argument_is_refused_by_name(folder, name, value):
         ServerArgs(model_path=folder, **{name: value}).resolve_once()
 
 
-def test_a_mixture_of_experts_is_refused(tmp_path):
-    save_tiny(tmp_path, "mixtral")
-    with pytest.raises(ValueError, match="mixtures of experts"):
+def test_sparse_attention_is_refused(tmp_path):
+    save_mixture(tmp_path, "deepseek_v3", index_topk=16, index_head_dim=16, index_n_heads=2)
+    with pytest.raises(ValueError, match="sparse attention"):
         limits.check_model(ModelConfig(str(tmp_path)))
 
 

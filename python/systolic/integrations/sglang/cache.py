@@ -1,9 +1,10 @@
 """The KV cache. Its keys and values are on the device, and SGLang's account of its pages is on the host."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool
+from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool, MLATokenToKVPool
 from sglang.srt.runtime_context import get_parallel, get_schedule
 from sglang.srt.utils import get_available_gpu_memory
 
@@ -15,19 +16,31 @@ from systolic.integrations.sglang import limits
 _HOST_CACHE_BYTES = 2 << 30
 
 
+def _create_buffer(pool: Any, shape: Sequence[int]) -> torch.Tensor:
+    """It is [slots, heads, features], and has a storage of its own, so that it can be donated.
+
+    It lies on the device in pages, as a step reads it. On the host a step would copy it to reshape it.
+    """
+    # Its store_dtype would have float8 held as bytes.
+    pages = torch.zeros(shape, dtype=pool.dtype, device="cpu").unflatten(0, (-1, pool.page_size))
+    return upload(pages).flatten(0, 1)
+
+
 class DeviceCache(MHATokenToKVPool):
     def _create_buffers_normal(self) -> None:
-        """Each buffer is [slots, heads, features], and has a storage of its own, so that it can be donated."""
         if self.kv_cache_layout != "nhd":
             raise limits.refusal(f"the cache layout {self.kv_cache_layout}", "unset SGLANG_USE_HND_KVCACHE")
         self.k_buffer, self.v_buffer = (
-            [self._create_buffer(shape) for _ in range(self.layer_num)] for shape in self._kv_buffer_shapes()
+            [_create_buffer(self, shape) for _ in range(self.layer_num)] for shape in self._kv_buffer_shapes()
         )
+        self.buffers_by_layer = list(zip(self.k_buffer, self.v_buffer, strict=True))
 
-    def _create_buffer(self, shape: tuple[int, ...]) -> torch.Tensor:
-        """It lies on the device in pages, as a step reads it. On the host a step would copy it to reshape it."""
-        pages = torch.zeros(shape, dtype=self.store_dtype, device="cpu").unflatten(0, (-1, self.page_size))
-        return upload(pages).flatten(0, 1)
+
+class DeviceLatentCache(MLATokenToKVPool):
+    def _create_buffers(self) -> None:
+        shapes = ((self.layer_buffer_rows(layer), 1, self.kv_cache_dim) for layer in range(self.layer_num))
+        self.kv_buffer = [_create_buffer(self, shape) for shape in shapes]
+        self.buffers_by_layer = [(each,) for each in self.kv_buffer]
 
 
 def budget(configurator: Any, free_gib_before_loading: float) -> int:

@@ -4,9 +4,11 @@ import os
 import pkgutil
 from collections.abc import Callable, Sequence
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
+from sglang.srt.arg_groups import model_hook
 from sglang.srt.arg_groups.choices import add_attention_backend_choices
 from sglang.srt.layers.attention.attention_registry import register_attention_backend
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
@@ -14,7 +16,7 @@ from sglang.srt.runtime_context import get_device, get_parallel
 
 from systolic import tpu
 from systolic._patches import registry
-from systolic.integrations.sglang import cache, limits
+from systolic.integrations.sglang import cache, experts, limits
 from systolic.integrations.sglang.attention import PagedAttention
 from systolic.integrations.sglang.platform import ATTENTION_BACKEND
 from systolic.integrations.sglang.runner import Runner
@@ -45,7 +47,7 @@ def _add_statistics(reply: Any, scheduler: Any, _request: object) -> None:
     reply.internal_state["tpu"] = tpu.stats() | {
         "memory_allocated": tpu.memory_allocated(),
         "max_memory_allocated": tpu.max_memory_allocated(),
-        "kv_cache_bytes": int(sum(scheduler.tp_worker.model_runner.token_to_kv_pool.get_kv_size_bytes())),
+        "kv_cache_bytes": sum(each.nbytes for each in scheduler.tp_worker.model_runner.paged_model.caches),
     }
 
 
@@ -61,12 +63,24 @@ def _draw_with_seeds(logprobs: torch.Tensor, seeds: torch.Tensor, positions: tor
     return (logprobs + torch.from_numpy(np.stack(noise))).argmax(1, keepdim=True)
 
 
+def _adjust_as_for_triton(adjust: Callable[[object], object], server_args: object) -> object:
+    """SGLang has a fixed list of the attention backends that take sinks. Ours does, as that one does."""
+    with mock.patch.object(model_hook, "attention_backends_of", return_value=("triton", "triton")):
+        return adjust(server_args)
+
+
+_EXPERTS_METHOD = "layers.quantization.unquant.UnquantizedFusedMoEMethod"
 _HOOKS: dict[str, tuple[HookType, Callable[..., object]]] = {
     "distributed.bootstrap.init_parallel_runtime": (HookType.BEFORE, _start_device),
     "model_executor.model_runner.ModelRunner": (HookType.REPLACE, Runner),
     "mem_cache.kv_cache_configurator.KVCacheConfigurator._profile_available_bytes": (HookType.REPLACE, cache.budget),
     "managers.tokenizer_manager.TokenizerManager._validate_one_request": (HookType.BEFORE, _check_request),
     "managers.scheduler.Scheduler.get_internal_state": (HookType.AFTER, _add_statistics),
+    "arg_groups.model_hook.handle_model_specific_adjustments": (HookType.AROUND, _adjust_as_for_triton),
+    "layers.moe.topk.TopK.forward_native": (HookType.REPLACE, experts.route),
+    f"{_EXPERTS_METHOD}.create_weights": (HookType.AFTER, experts.prepare),
+    f"{_EXPERTS_METHOD}.process_weights_after_loading": (HookType.REPLACE, experts.keep_as_loaded),
+    f"{_EXPERTS_METHOD}.apply": (HookType.REPLACE, experts.mix),
     "layers.logits_processor.fused_softcap": (HookType.REPLACE, _softcap_in_place),
     "layers.sampler.multinomial_with_seed": (HookType.REPLACE, _draw_with_seeds),
 }

@@ -3,18 +3,27 @@
 from collections.abc import Mapping
 from typing import Any
 
+from systolic.integrations._attention import FLOAT8_CACHES
+
 _OTHER_MODEL = "serve another model"
 
 # Arguments that must keep their defaults, by the feature that they turn on.
 _REFUSED_ARGUMENTS = {
     "parallelism other than --tp-size on one host": (
-        "nnodes pp_size dp_size attn_dp_size ep_size dcp_size attn_cp_size dwdp_size lm_head_vp_size use_ray "
+        "nnodes pp_size dp_size attn_dp_size dcp_size attn_cp_size dwdp_size lm_head_vp_size use_ray "
         "enable_prefill_cp enable_kv_cache_sharding enable_layernorm_sp enable_attn_tp_input_scattered"
     ),
+    "other ways to place experts than --ep-size": (
+        "moe_dp_size moe_dense_tp_size enable_eplb ep_num_redundant_experts init_expert_location "
+        "ep_dispatch_algorithm elastic_ep_backend enable_paged_experts kt_weight_path enforce_shared_experts_fusion "
+        "shared_experts_tp_size shared_experts_dwdp_size enable_shared_experts_attn_tp"
+    ),
+    "a choice of kernels for experts": "enable_fused_moe_sum_all_reduce",
+    "reporting the choice of experts": "enable_return_routed_experts expert_distribution_recorder_mode",
     "LoRA": "enable_lora lora_paths",
     "speculative decoding": "speculative_algorithm",
     "diffusion models": "dllm_algorithm",
-    "quantization": "quantization modelopt_quant kv_cache_dtype enable_quant_communications",
+    "quantization": "quantization modelopt_quant enable_quant_communications",
     "moving the KV cache": (
         "disaggregation_mode enable_hierarchical_cache enable_lmcache enable_flexkv enable_hisparse "
         "enable_unified_cache_external_linker"
@@ -32,6 +41,7 @@ _REFUSED_ARGUMENTS = {
     ),
     "torch.compile, as it records whole steps itself": "enable_torch_compile",
 }
+_ONLY_CHOICES = {"sampling_backend": "pytorch", "moe_a2a_backend": "none", "moe_runner_backend": "auto"}
 
 
 def refusal(feature: str, fix: str = _OTHER_MODEL) -> ValueError:
@@ -60,10 +70,12 @@ def check_arguments(arguments: Any, attention_backend: str) -> None:
             value, default = getattr(arguments, name), getattr(defaults, name)
             if value and value != default:
                 raise refusal(feature, f"leave out {_flag(name)}")
+    if arguments.kv_cache_dtype not in ("auto", *FLOAT8_CACHES):
+        raise refusal(f"a KV cache of {arguments.kv_cache_dtype}", "give --kv-cache-dtype auto, fp8_e4m3 or fp8_e5m2")
     backends = dict.fromkeys(
         ["attention_backend", "prefill_attention_backend", "decode_attention_backend"], attention_backend
     )
-    for name, ours in (backends | {"sampling_backend": "pytorch"}).items():
+    for name, ours in (backends | _ONLY_CHOICES).items():
         if getattr(arguments, name) not in (None, ours):
             raise refusal(f"{_flag(name)} {getattr(arguments, name)}", "leave it out")
 
@@ -71,16 +83,15 @@ def check_arguments(arguments: Any, attention_backend: str) -> None:
 def check_model(model: Any) -> None:
     from sglang.srt.configs.hybrid_arch import mambaish_config
 
-    experts = ("num_experts", "num_local_experts", "n_routed_experts")
     _refuse(
         {
             "models that do not generate text": not model.is_generation,
             f"{model.quantization} quantization": model.quantization,
             "multimodal models": model.is_multimodal or model.model_is_mrope,
             "encoder-decoder models": model.is_encoder_decoder,
-            "latent attention or state-space layers": model.attention_arch.name != "MHA" or mambaish_config(model),
+            "state-space layers": mambaish_config(model),
+            "sparse attention": getattr(model.hf_text_config, "index_topk", None),
             "attention in chunks": model.attention_chunk_size,
-            "mixtures of experts": any(getattr(model.hf_text_config, name, None) for name in experts),
         }
     )
 

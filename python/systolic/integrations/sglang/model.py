@@ -14,9 +14,10 @@ from sglang.srt.model_executor.forward_context import ForwardContext, forward_co
 from sglang.srt.model_executor.forward_mode import CaptureHiddenMode, ForwardMode
 from sglang.srt.runtime_context import get_forward
 
+from systolic.integrations._attention import PagedBatch
 from systolic.integrations._steps import Weights, unpad_weights
 from systolic.integrations.sglang import limits
-from systolic.integrations.sglang.attention import PagedAttention, PagedBatch
+from systolic.integrations.sglang.attention import PagedAttention
 
 
 class _HeadInterceptor(torch.nn.Module):
@@ -39,7 +40,8 @@ class PagedModel:
         self.weights = self._weights.tensors
         unpad_weights(model)
         pool = attention.token_to_kv_pool
-        self.caches = [cache.unflatten(0, (-1, pool.page_size)) for cache in (*pool.k_buffer, *pool.v_buffer)]
+        self.caches = [cache.unflatten(0, (-1, pool.page_size)) for layer in pool.buffers_by_layer for cache in layer]
+        self._caches_per_layer = len(pool.buffers_by_layer[0])
 
     def step(
         self,
@@ -53,7 +55,8 @@ class PagedModel:
     ) -> torch.Tensor:
         """Writes the tokens' keys and values into the caches, and returns their last hidden states."""
         caches, weights = caches_and_weights[: len(self.caches)], caches_and_weights[len(self.caches) :]
-        layers = len(caches) // 2
+        each = self._caches_per_layer
+        by_layer = {start // each: caches[start : start + each] for start in range(0, len(caches), each)}
         # What would differ between launches is left out, so a model that reads it fails instead of recording one value.
         batch = ForwardBatch(
             forward_mode=ForwardMode.EXTEND,
@@ -66,7 +69,7 @@ class PagedModel:
             positions=positions,
             capture_hidden_mode=CaptureHiddenMode.NULL,
         )
-        paged = PagedBatch(slots, page_table, query_starts, lengths, caches[:layers], caches[layers:])
+        paged = PagedBatch(slots, page_table, query_starts, lengths, by_layer)
         with self._headless(batch, paged), self._weights.replaced_by(weights):
             hidden: torch.Tensor = self._model.forward(tokens, positions, batch).hidden_states
         return hidden

@@ -33,7 +33,7 @@ class SystolicPlatform(SRTPlatform):
                 setattr(server_args, name, value)
         server_args.attention_backend = ATTENTION_BACKEND
         server_args.sampling_backend = "pytorch"
-        server_args.disable_custom_all_reduce = True
+        server_args.disable_custom_all_reduce = server_args.disable_shared_experts_fusion = True
         # The scheduler's tensors are on the host, so it needs each step's tokens before it builds the next.
         server_args.disable_overlap_schedule = True
         # Layers with a window share the one page table.
@@ -46,10 +46,10 @@ class SystolicPlatform(SRTPlatform):
         return ATTENTION_BACKEND
 
     def get_kv_pool_cls(self, *, kind: str) -> type | None:
-        from systolic.integrations.sglang.cache import DeviceCache
+        from systolic.integrations.sglang.cache import DeviceCache, DeviceLatentCache
 
         # SGLang asks for every kind. Models that need another are refused before that.
-        return DeviceCache if kind == "mha" else None
+        return {"mha": DeviceCache, "mla": DeviceLatentCache}.get(kind)
 
     def get_compile_backend(self, mode: str | None = None) -> str:
         # This is for small helpers, which run either on the host or within a recording.

@@ -10,13 +10,14 @@ import time
 from typing import Any
 
 import torch
+from sglang.srt.layers.linear import RowParallelLinear, get_group_rank_size
 from sglang.srt.layers.logits_processor import LogitsProcessorOutput
 from sglang.srt.model_executor.model_runner import ModelRunner, ModelRunnerOutput
 from sglang.srt.runtime_context import get_parallel, get_schedule
 
 from systolic import tpu
-from systolic.integrations._steps import unpad_weights
-from systolic.integrations.sglang import limits
+from systolic.integrations._steps import add_bias_on_every_rank, unpad_weights
+from systolic.integrations.sglang import experts, latent_attention, limits
 from systolic.integrations.sglang.executor import Executor
 from systolic.integrations.sglang.model import PagedModel
 
@@ -38,6 +39,16 @@ class Runner(ModelRunner):
         super().__init__(model_config, **arguments)
         self.device, self.forward_stream = "cpu", torch.cpu.Stream()
         self.sampler.tp_sync_group = get_parallel().tp_group.cpu_group
+
+    def load_model(self) -> None:
+        super().load_model()
+        experts.adopt(self.model)
+        latent_attention.adopt(self.model)
+        for layer in self.model.modules():
+            if isinstance(layer, RowParallelLinear):
+                rank, ranks = get_group_rank_size(layer.tp_group)
+                if ranks > 1:
+                    add_bias_on_every_rank(layer, rank)
 
     def init_cuda_graphs(self, capture_decode_cuda_graph: bool = True) -> None:
         """SGLang's moment for capturing graphs."""
