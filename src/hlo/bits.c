@@ -113,12 +113,23 @@ static bool has_narrow_values(const Instrs *all) {
   return false;
 }
 
+// XLA would take the conversion of the whole parameter out of a loop, and so read all of it.
+static bool takes_part_of_parameter(const Instr *instr) {
+  if (!instr->owner || !(instr_is(instr, "stablehlo.dynamic_slice") || instr_is(instr, "stablehlo.gather")))
+    return false;
+  Val source = instr->operands.items[0];
+  while (instr_is(source->instr, "stablehlo.reshape") || instr_is(source->instr, "stablehlo.transpose"))
+    source = source->instr->operands.items[0];
+  return is_narrow(source) && !source->instr->name && !source->instr->owner;
+}
+
 static void mark_moves(Builder *b, const Instrs *all, Vals results) {
   Instrs marked = {0};
   mark_makers(results, &marked);
   for (int i = 0; i < b->parameters.count; i++) mark(b->parameters.items[i]->instr, &marked);
   for (int i = 0; i < all->count; i++)
-    if (instr_is(all->items[i], "stablehlo.bitcast_convert")) mark(all->items[i], &marked);
+    if (instr_is(all->items[i], "stablehlo.bitcast_convert") || takes_part_of_parameter(all->items[i]))
+      mark(all->items[i], &marked);
   // A call into the host is told its dtype apart from its buffers. Each one's last operand comes from the one before.
   for (Val link = b->last_call; link && instr_is(link->instr, "stablehlo.custom_call");
        link = link->instr->operands.items[link->instr->operands.count - 1])

@@ -1,5 +1,6 @@
 // slice.c: reading, writing and joining ranges of one dimension.
 #include "base/memory.h"
+#include "hlo/internal.h"
 #include "hlo/primitive.h"
 #include "hlo/v.h"
 
@@ -12,7 +13,17 @@ static Val start_of(Builder *b, Val x, int dim, Size start) {
   return v_size(b, start, index_dtype(b, val_size(b, x, dim)));
 }
 
+// Before a loop XLA would carry out the whole transpose, however little of it the loop goes on to read.
+static bool is_transposed_outside(Builder *b, Val x, int dim) {
+  if (!x->moved || dims_have(x->moved, dim) || !instr_is(x->instr, "stablehlo.transpose")) return false;
+  Val source = x->instr->operands.items[0];
+  return x->instr->owner != b->region && size_is_const(shape_numel(b, val_shape(x))) &&
+         size_is_const(shape_numel(b, val_shape(source)));
+}
+
 Val v_slice_at(Builder *b, Val x, int dim, Val start, Size length) {
+  if (is_transposed_outside(b, x, dim))
+    return v_permute(b, v_slice_at(b, x->instr->operands.items[0], dim, start, length), x->instr->permutation);
   length = size_as_dim(b, length);
   if (!size_is_compact(length))
     return v_take(b, x, dim, v_add(b, v_iota(b, val_dtype(start), SHAPE(length), 0), start));
