@@ -21,6 +21,8 @@ YARN = {
 MIXTURES = {
     "mixtral": {"num_local_experts": 4},
     "qwen3_moe": {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 32, "norm_topk_prob": False},
+    # A shared expert with a gate.
+    "qwen2_moe": {"num_experts": 6, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 48},
     # Latent attention, a dense layer, and then shared experts and a choice among groups.
     "deepseek_v3": {
         "num_key_value_heads": 4,

@@ -1,11 +1,16 @@
 """Mixtures of experts, latent attention, sinks and float8 caches, in small models with random weights."""
 
 import json
+import re
 
 import pytest
 import torch
+from safetensors.torch import load_file
+from vllm import EngineArgs
 
 from benchmarks.vllm_server import serve
+from systolic.integrations._steps import unpad_weights
+from tests.integrations.steps import CACHED_TOKENS, MANY_EXPERTS, assert_lean_for_an_h100
 from tests.integrations.vllm.engines import complete, engine
 from tests.integrations.vllm.models import MIXTURES, assert_greedy, random_prompts, round_cache, save_mixture
 from tests.support import counted
@@ -62,3 +67,53 @@ def test_two_processes(tmp_path, kind, by_expert):
         assert [rank["programs"] for rank in server.device_stats()] == [rank["programs"] for rank in warm]
     for prompt, answer in zip(prompts, answers, strict=True):
         assert_greedy(model, prompt, answer.token_ids, answer.logprobs.token_logprobs)
+
+
+@pytest.mark.parametrize(("kind", "cache"), [("deepseek_v3", "auto"), ("gpt_oss", "fp8")])
+def test_the_step_for_an_h100(tmp_path, kind, cache):
+    save_mixture(tmp_path, kind, **MANY_EXPERTS[kind])
+    options = {"dtype": "bfloat16", "kv_cache_dtype": cache, "num_gpu_blocks_override": CACHED_TOKENS // 16}
+    with engine(tmp_path, compilation_config=ONE_SIZE, **options) as llm:
+        assert_lean_for_an_h100(paged_model_of(llm))
+
+
+@pytest.mark.parametrize("kind", ["deepseek_v3", "gpt_oss"])
+def test_new_weights_are_used_without_a_new_program(tmp_path, kind):
+    """The router's bias and the sinks are kept outside their modules too."""
+    model, other = save_mixture(tmp_path / "old", kind), save_mixture(tmp_path / "new", kind, seed=1)
+
+    def some(weights):
+        return {name: each for name, each in weights.items() if re.search(r"\.experts\.|correction_bias|sinks", name)}
+
+    model.load_state_dict(some(other.state_dict()), strict=False)
+    with engine(tmp_path / "old", compilation_config=ONE_SIZE) as llm:
+        (served,) = llm.collective_rpc(lambda worker: worker.get_model())
+        served.load_weights(some(load_file(tmp_path / "new" / "model.safetensors")).items())
+        unpad_weights(served)
+        assert_served(llm, model)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"kv_cache_dtype": "int8_per_token_head"}, "a KV cache of int8_per_token_head; give"),
+        ({"moe_backend": "triton"}, "a choice of kernels for experts; leave out"),
+    ],
+)
+def test_an_option_is_refused(tmp_path, options, cause):
+    save_mixture(tmp_path, "mixtral")
+    with pytest.raises(ValueError, match=cause):
+        EngineArgs(str(tmp_path), skip_tokenizer_init=True, **options).create_engine_config()
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"scoring_func": "sqrtsoftplus"}, "GroupedTopKRouter chooses experts"),
+        ({"index_topk": 16, "index_head_dim": 128, "index_n_heads": 2}, "sparse"),
+    ],
+)
+def test_a_model_that_it_would_get_wrong_is_refused(tmp_path, changes, cause):
+    save_mixture(tmp_path, "deepseek_v3", **changes)
+    with pytest.raises(ValueError, match=f"does not support .*{cause}"), engine(tmp_path):
+        pass

@@ -32,6 +32,8 @@ class PagedAttention(AttentionBackend):
             raise limits.refusal("layers that read another layer's cache")
         batch = self.forward_metadata
         assert batch is not None
+        if len(batch.caches[layer.layer_id]) == 1:
+            raise limits.refusal("this model's own latent attention")
         scales = layer.k_scale, layer.v_scale
         batch.write(layer.layer_id, (key, value), scales)
         output = batch.attend(

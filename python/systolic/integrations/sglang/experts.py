@@ -92,3 +92,8 @@ def mix(_method: object, layer: Any, dispatch_output: Any) -> Any:
     experts = _experts.Experts(layer.w13_weight, layer.w2_weight, _activation_of(layer.moe_runner_config), *biases)
     token_count = get_attn_backend().forward_metadata.token_count
     return StandardCombineInput(experts.mix(dispatch_output.hidden_states, weights, chosen, token_count))
+
+
+def add_gated(hidden: Tensor, gate: Tensor, shared: Tensor, routed: Tensor) -> None:
+    """For a shared expert that has a gate, as in Qwen2-MoE. SGLang's own is a Triton kernel."""
+    routed += (hidden.float() @ gate.float()).sigmoid()[:, None] * shared

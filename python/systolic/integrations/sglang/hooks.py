@@ -81,14 +81,19 @@ _HOOKS: dict[str, tuple[HookType, Callable[..., object]]] = {
     f"{_EXPERTS_METHOD}.create_weights": (HookType.AFTER, experts.prepare),
     f"{_EXPERTS_METHOD}.process_weights_after_loading": (HookType.REPLACE, experts.keep_as_loaded),
     f"{_EXPERTS_METHOD}.apply": (HookType.REPLACE, experts.mix),
+    "sglang.kernels.ops.elementwise.elementwise.fused_gate_sigmoid_mul_add": (HookType.REPLACE, experts.add_gated),
     "layers.logits_processor.fused_softcap": (HookType.REPLACE, _softcap_in_place),
     "layers.sampler.multinomial_with_seed": (HookType.REPLACE, _draw_with_seeds),
 }
 
 
+def _full_name(target: str) -> str:
+    return target if target.startswith("sglang.") else f"sglang.srt.{target}"
+
+
 def _add_hooks(_module: object) -> None:
     for target, (kind, hook) in _HOOKS.items():
-        HookRegistry.register(f"sglang.srt.{target}", hook, kind)
+        HookRegistry.register(_full_name(target), hook, kind)
 
 
 def register() -> None:
@@ -100,7 +105,7 @@ def register() -> None:
 def _attention_backend(runner: object) -> PagedAttention:
     """SGLang only logs a hook that it could not apply. No server starts without coming here."""
     for target, (_, hook) in _HOOKS.items():
-        found = pkgutil.resolve_name(f"sglang.srt.{target}")
+        found = pkgutil.resolve_name(_full_name(target))
         if found is not hook and not hasattr(found, "__wrapped__"):
             raise limits.refusal(f"an SGLang whose {target} cannot be hooked", "install the tested release")
     return PagedAttention(runner)
