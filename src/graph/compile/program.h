@@ -72,6 +72,9 @@ void program_compile_with_siblings(Program *program, const int64_t *table);
 static inline bool program_is_compiling(const Program *program) {
   return program->executable && executable_state(program->executable) == EXECUTABLE_COMPILING;
 }
+static inline bool program_has_failed(const Program *program) {
+  return program->executable && executable_state(program->executable) == EXECUTABLE_FAILED;
+}
 // Why it did not compile, or NULL.
 MUST_USE static inline Error *program_failure(const Program *program) {
   return program->executable ? executable_failure(program->executable) : NULL;

@@ -97,7 +97,7 @@ static Program *look_up(Device *device, Fingerprint key) {
   Program *program = map_get(&cache->programs, key);
   while (program && program->formulas && !serves(device, program)) program = program->next_variant;
   if (!program) return NULL;
-  if (program->executable && executable_state(program->executable) == EXECUTABLE_FAILED) {
+  if (program_has_failed(program)) {
     evict(device, program);
     return NULL;
   }
@@ -123,7 +123,7 @@ static Fingerprint key_of(const Subgraph *subgraph, const CompileOptions *option
   Hasher key = {0};
   hash_fingerprint(&key, subgraph->structure);
   hash_word(&key, (uintptr_t)options + kind);
-  hash_mixed_groups(&subgraph->block, &key);
+  if (subgraph->device_count) hash_mixed_groups(&subgraph->block, &key);
   for (int i = 0; i < subgraph->inputs.count; i++) {
     const PaddedShape *shape = subgraph->inputs.items[i]->shape;
     hash_fingerprint(&key, kind == KEY_FAMILY ? shape->pattern : kind == KEY_PHYSICAL ? shape->physical : shape->exact);
@@ -152,7 +152,7 @@ static PaddingVerdict judge(Device *device, const Subgraph *subgraph, Program *p
 
 // What one rank's policy has seen must not shape a program that all ranks share.
 static SizePolicy *policy_for(const Device *device, const Subgraph *subgraph) {
-  return block_device_count(&subgraph->block) ? NULL : device->size_policy;
+  return subgraph->device_count ? NULL : device->size_policy;
 }
 
 // The cost of a program's padding is known only once it has been lowered, so that may be done again with closer
@@ -209,7 +209,7 @@ static void report(const Subgraph *subgraph, const ProgramRequest *request, cons
 // The ranks must agree on the options too.
 static const CompileOptions *settle_options(const Subgraph *subgraph, const CompileOptions *options, Program *program) {
   if (subgraph_compiled_graph(subgraph)) options = compile_options_for_compiled_graph(options);
-  options = compile_options_across(options, block_device_count(&subgraph->block));
+  options = compile_options_across(options, subgraph->device_count);
   Fingerprint both[] = {program->collectives.fingerprint, compile_options_fingerprint(options)};
   program->collectives.fingerprint = fingerprint_of_bytes(both, sizeof both);
   return options;

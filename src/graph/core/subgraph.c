@@ -98,6 +98,7 @@ void subgraph_seal(Subgraph *subgraph, int64_t donates_after) {
     hash_int(&hash, input->shape ? input->shape->dtype | input->shape->rank << 8 | donated << 16 : DTYPE_NONE);
   }
   subgraph->structure = hash_finish(&hash);
+  subgraph->device_count = block_device_count(&subgraph->block);
 }
 
 void subgraph_destroy(Subgraph *subgraph) {

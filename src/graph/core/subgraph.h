@@ -26,6 +26,7 @@ typedef struct {
   const Tiling *output_tiling;  // likewise
   int64_t mark;
   Fingerprint structure;
+  int device_count;  // its block's, once it is sealed
 } Subgraph;
 
 // Appends the nodes with that recorder id that the values need, and sorts them oldest first.

@@ -134,7 +134,7 @@ static bool cut_together(const NodeVector *cut, const Scope *scope, CutReason re
   for (Moves moves = {0}; choose_moves(device, &moves); flatten(device, cut, scope->options))
     launch_moves(&moves, scope->options);
   ProgramRequest request = {scope->options, reason, .is_step = is_step};
-  if (!scope->is_deterministic && !check_is_enabled() && !block_device_count(&device->cut_scratch->subgraph.block)) {
+  if (!scope->is_deterministic && !check_is_enabled() && !device->cut_scratch->subgraph.device_count) {
     if (is_step) request.can_bypass = is_long_step;
     if (!is_step && scope->mode == MODE_FUSE && reason != CUT_RECORDING) request.can_bypass = is_worth_bypassing;
   }
