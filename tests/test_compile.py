@@ -485,18 +485,3 @@ def test_a_compiled_optimizer_is_one_native_call(fresh_dynamo):
     for _ in range(5):
         optimizers[1].step()
     assert_same(*weights, rtol=1e-4, atol=1e-4)
-
-
-def test_backward_is_not_traced_unasked_since_that_would_drop_hooks():
-    def step(x):
-        x.sin().sum().backward()
-
-    x, seen = moved(torch.arange(3.0).requires_grad_()), []
-    with pytest.raises(torch._dynamo.exc.Unsupported, match="trace_autograd_ops"):
-        compiled(step)(x)
-    torch.compiler.reset()
-    with_break = torch.compile(step)
-    with_break(x)
-    x.register_post_accumulate_grad_hook(seen.append)
-    with_break(x)
-    assert len(seen) == 1

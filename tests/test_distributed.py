@@ -73,7 +73,7 @@ def test_faults():
 @pytest.mark.parametrize(
     ("count", "cases"),
     [
-        (2, ["ddp_strict", "fsdp_spmd", "tensor_parallel_compiled", "pipeline_fuse", "attribution*"]),
+        (2, ["ddp_strict", "fsdp_spmd", "tensor_parallel_compiled", "pipeline_fuse", "zero_bubble*", "attribution*"]),
         pytest.param(2, ["*"], marks=thorough),
         pytest.param(4, ["*"], marks=thorough),
     ],

@@ -21,12 +21,13 @@ def test_no_target_has_moved(patch):
 def test_each_function_that_we_replace_in_pytorch_is_a_target():
     run_python(
         """
-        import inspect, pkgutil, sys, torch
+        import importlib, inspect, pkgutil, sys, torch
         from systolic._patches import registry, table
 
         torch.compile(torch.sin)(torch.ones(2, device="tpu", requires_grad=True))
         ours = [patch for patch in table.PATCHES if patch.module.partition(".")[0] == "torch"]
         for patch in ours:
+            importlib.import_module(patch.after or patch.module)
             registry.check_targets(patch)
         assert {registry.outcome_of(patch) for patch in ours} <= {"applied", "not needed"}
         targets = {id(pkgutil.resolve_name(target)) for patch in ours for target in patch.targets}
@@ -68,6 +69,12 @@ def test_a_patch_waits_for_its_module_and_for_the_device():
         """,
         {"TORCH_TPU_PLATFORM": None},
     )
+
+
+def test_a_module_that_is_the_first_to_import_torch_is_patched(tmp_path):
+    (tmp_path / "safetensors.py").write_text("import torch\ndef safe_open(): ...")
+    code = f"import sys; sys.path.insert(0, {str(tmp_path)!r}); import safetensors; print(type(safetensors.safe_open))"
+    assert "tensor_files" in run_python(code).stdout
 
 
 def test_a_target_that_has_moved_is_reported_only_to_a_program_that_uses_the_device(tmp_path):

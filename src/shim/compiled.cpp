@@ -4,6 +4,8 @@
 
 #include <list>
 
+#include <torch/csrc/autograd/function.h>
+
 #include "shim/recording.h"
 
 namespace py = pybind11;
@@ -80,6 +82,11 @@ class CompiledGraph {
 }  // namespace
 
 void bind_compiled_graph(py::module_ &m) {
+  // DDP puts its hooks on the node that accumulates a gradient, where Python cannot see them.
+  m.def("accumulator_has_hooks", [](const at::Tensor &tensor) {
+    auto node = torch::autograd::impl::try_get_grad_accumulator(tensor);
+    return node && !(node->pre_hooks().empty() && node->post_hooks().empty());
+  });
   py::class_<CompiledGraph>(m, "CompiledGraph")
       .def(py::init())
       .def("call", &CompiledGraph::call)

@@ -1,5 +1,6 @@
 """Each scheme of training against one CPU process. The cases are named scheme_mode, as in fsdp_compiled."""
 
+import copy
 import dataclasses
 import functools
 from collections.abc import Callable
@@ -150,6 +151,34 @@ def train(parallelize, mode):
     assert_same(torch.stack(losses), torch.tensor(reference(vocabulary)[0]), rtol=0, atol=1e-4)
 
 
+def zero_bubble_steps_share_their_programs():
+    """Its split backward pass must record the same ops in each step, and on each rank of a stage."""
+    mesh = DeviceMesh("tpu", torch.arange(dist.get_world_size()).view(2, -1), mesh_dim_names=("stage", "data"))
+    torch.manual_seed(0)
+    expected = nn.Sequential(*(nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8)) for _ in range(4)))
+    x, target, rank = torch.randn(4, 8), torch.randn(4, 8), mesh["stage"].get_local_rank()
+    own = {index: copy.deepcopy(expected[index]).to("tpu") for index in (rank, 3 - rank)}
+    stages = [
+        pipelining.PipelineStage(
+            fully_shard(part, mesh=mesh["data"]), index, 4, torch.device("tpu"), group=mesh["stage"].get_group()
+        )
+        for index, part in own.items()
+    ]
+    schedule = pipelining.ScheduleZBVZeroBubble(stages, 4, nn.functional.mse_loss)
+    step, programs = torch.tpu.distributed.spmd_safe(schedule.step), []
+    with torch.tpu.set_eager_mode(MODES.DEFER_AND_FUSE):
+        for _ in range(4):
+            nn.ModuleList(own.values()).zero_grad()
+            step() if rank else step(x.to("tpu"), target=target.to("tpu"))
+            torch.tpu.synchronize()
+            programs.append(torch.tpu.stats()["programs"])
+    assert programs[-1] == programs[-2]
+    nn.functional.mse_loss(expected(x), target).backward()
+    for index, part in own.items():
+        gradients = [each.grad.full_tensor() for each in part.parameters()]
+        assert_same(gradients, [each.grad for each in expected[index].parameters()], rtol=0, atol=1e-5)
+
+
 def uneven_dtensors():
     torch.manual_seed(0)
     x, y = torch.randn(3, 7, requires_grad=True), torch.randn(7, 5, requires_grad=True)
@@ -244,6 +273,7 @@ SCHEMES = (ddp, fsdp, traced_sharding, tensor_parallel, two_dimensions)
 CASES = [
     *(named(scheme, mode) for scheme in (*SCHEMES, pipeline, two_stages) for mode in ("strict", "fuse", "compiled")),
     *(named(scheme, mode) for scheme in SCHEMES for mode in ("spmd", "compiled_spmd")),
+    zero_bubble_steps_share_their_programs,
     uneven_dtensors,
     fsdp_options,
     resharded_checkpoints,

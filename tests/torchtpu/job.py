@@ -14,9 +14,6 @@ from torch_tpu._internal.distributed.launchers import singlehost_wrapper
 
 RANKS = 2
 
-# TorchTPU sets this itself. Here it is the script's choice, because Dynamo then drops gradient hooks without a word.
-torch._dynamo.config.trace_autograd_ops = True
-
 
 class ShardedLinear(nn.Module):
     def __init__(self, weight, bias):

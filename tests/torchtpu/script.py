@@ -75,7 +75,6 @@ def forward_and_backward(module, inputs, targets):
     return loss.detach()
 
 
-torch._dynamo.config.trace_autograd_ops = True
 step = torch.compile(forward_and_backward, backend="tpu", fullgraph=True)
 optimizers = [torch.optim.SGD(each.parameters(), lr=0.1) for each in (model, reference)]
 for accumulates in (False, False, True):

@@ -40,6 +40,11 @@ def adapt_offloaded_cache(_module: Any) -> None:
     torch.cuda.default_stream = of_either
 
 
+def allow_tf32(training_args: Any) -> None:
+    """The flags that it goes on to set choose the precision of the device's products too."""
+    training_args.is_torch_tf32_available = lambda: True
+
+
 def allow_float16(module: Any) -> None:
     """The constructor refuses the device by name, but passes over a CPU. So it is shown one, and we add the scaler."""
     kinds, owner = module.DistributedType, module.Accelerator

@@ -10,6 +10,8 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+import torch
+
 from systolic._patches.table import PATCHES, Patch, When
 from systolic._runtime import accelerator, startup
 
@@ -27,10 +29,13 @@ def install() -> None:
             _outcomes[patch] = "not needed"
         elif patch.when is When.REQUESTED:
             continue
-        elif module in sys.modules:
-            _schedule(patch)
-        else:
+        elif module not in sys.modules:
             _waiting.setdefault(module, []).append(patch)
+        elif _is_importing_torch(sys.modules[module]):
+            _waiting.setdefault(module, []).append(patch)
+            sys.modules[module].__spec__.__class__ = _WatchedSpec
+        else:
+            _schedule(patch)
 
 
 def request(name: str, function: Callable[[ModuleType], None] | None = None) -> None:
@@ -47,6 +52,16 @@ def check_targets(patch: Patch) -> None:
     """Raises AttributeError or ImportError if one has moved. This imports their modules."""
     for target in patch.targets:
         pkgutil.resolve_name(target)
+
+
+def _is_importing_torch(module: ModuleType) -> bool:
+    """Such a module has yet to define its targets. torch itself has defined them all before it registers the device."""
+    return module is not torch and getattr(module.__spec__, "_initializing", False)
+
+
+def _schedule_waiting(module: str) -> None:
+    for patch in _waiting.pop(module, ()):
+        _schedule(patch)
 
 
 def _schedule(patch: Patch) -> None:
@@ -99,5 +114,13 @@ class _Loader(importlib.abc.Loader):
 
     def exec_module(self, module: ModuleType) -> None:
         self._loader.exec_module(module)
-        for patch in _waiting.pop(module.__name__, ()):
-            _schedule(patch)
+        _schedule_waiting(module.__name__)
+
+
+class _WatchedSpec(importlib.machinery.ModuleSpec):
+    """For a module whose loader is already running. The import's last act is to clear this flag of the spec's."""
+
+    def __setattr__(self, name: str, value: object) -> None:
+        super().__setattr__(name, value)
+        if name == "_initializing" and not value and self.name in sys.modules:
+            _schedule_waiting(self.name)

@@ -205,6 +205,8 @@ _OF_PYTORCH = (
         "PyTorch gives an outside device its fused cells, which have no forward-mode derivative",
         _TORCH,
         When.STARTED,
+        # The first dual tensor imports this, so that in other programs a cell runs no Python.
+        after="torch._decomp.decompositions_for_jvp",
     ),
     Patch(
         "processes:send_copies",
@@ -300,6 +302,19 @@ _OF_PYTORCH = (
         is_needed=lambda: versions.TRACES_RNNS,
     ),
     Patch(
+        "traced_backward:trace",
+        (
+            "torch._dynamo.variables.tensor:TensorVariable.method_backward",
+            "torch._dynamo.variables.torch:TorchInGraphFunctionVariable.call_function",
+            "torch._dynamo.guards:GuardBuilder.add_python_lambda_leaf_guard_to_root",
+            "torch._dynamo.config:trace_autograd_ops",
+        ),
+        "Scripts for TorchTPU call backward() in a function that is compiled with fullgraph=True",
+        _TORCH,
+        When.STARTED,
+        after="torch._dynamo",
+    ),
+    Patch(
         "dynamo:follow_pinned_streams",
         ("torch._dynamo.variables.streams:StreamContextVariable.enter",),
         "Within a graph, a stream that is pinned to the SparseCores must offload its ops too",
@@ -376,6 +391,13 @@ _OF_PYTORCH = (
         _TORCH,
         When.STARTED,
     ),
+    Patch(
+        "pipelines:order_weight_gradients",
+        ("torch.distributed.pipelining._backward:get_param_groups",),
+        "Zero-bubble schedules walk sets of autograd's nodes, so each step and rank would order its ops anew",
+        _TORCH,
+        When.STARTED,
+    ),
 )
 
 _OF_LIBRARIES = (
@@ -428,6 +450,13 @@ _OF_LIBRARIES = (
         "hugging_face:adapt_pipelines",
         ("transformers.pipelines.base:Pipeline.__init__",),
         "A pipeline that is given an index, or no device, would run on the CPU",
+        "transformers 5.27",
+        When.ACCELERATOR,
+    ),
+    Patch(
+        "hugging_face:allow_tf32",
+        ("transformers.training_args:is_torch_tf32_available",),
+        "TrainingArguments(tf32=True) is refused unless there is an NVIDIA GPU",
         "transformers 5.27",
         When.ACCELERATOR,
     ),
@@ -545,6 +574,13 @@ _OF_LIBRARIES = (
         "Ray's manager of TPUs looks for TorchTPU's package",
         "ray 2.61",
         When.REQUESTED,
+    ),
+    Patch(
+        "vllm:choose_no_quantization_method",
+        ("vllm.config.vllm:VllmConfig._get_quantization_config",),
+        "Its methods of quantization end in a GPU's kernels, and a platform cannot put its own in their place",
+        "vllm 0.32",
+        When.IMPORTED,
     ),
     Patch(
         "sglang hooks",

@@ -62,6 +62,16 @@ COUNTING = """
 """
 
 
+def test_a_recipe_may_ask_for_tf32():
+    run_python(
+        """
+        import torch, transformers
+        transformers.TrainingArguments(tf32=True)
+        assert torch.backends.cuda.matmul.fp32_precision == "tf32"
+        """
+    )
+
+
 def test_on_a_tpu_the_launcher_starts_a_process_for_each_device(tmp_path):
     code = '    assert [started(), started("--tpu"), started("--num_processes=1"), started("--cpu")] == [4, 4, 1, 1]'
     FakeMachine(tmp_path, device_count=4).run(COUNTING + code, HF_HOME=tmp_path)

@@ -54,7 +54,7 @@ def test_fsdp2_under_accelerate_launch(check):
 
 
 def test_fsdp2_under_torchrun(check):
-    check(TORCHRUN, "fsdp-by-arguments", ["plain:no", "sft:no"], TORCH_TPU_DEFER_AND_FUSE=1)
+    check(TORCHRUN, "fsdp-by-arguments", EACH, TORCH_TPU_DEFER_AND_FUSE=1)
 
 
 def test_the_flag_for_a_tpu_names_the_device(check):
