@@ -163,7 +163,8 @@ def test_ids_that_were_packed_for_a_job_are_refused_outside_it():
         look_up(packed(world_size=2).to("tpu"), sharded(random(ROWS, WIDTH))).cpu()
 
 
-def test_a_table_has_a_part_for_each_rank():
+def test_a_table_has_a_part_for_each_rank(monkeypatch):
+    monkeypatch.setattr(ops._sparse_packing, "_devices_by_length", {})
     table, layout = torch.arange(1, 11), {"sparse_cores": 2, "world_size": 2}
     parts = [ops.shard_embedding_table(table, rank=rank, **layout) for rank in (0, 1)]
     assert parts[1].tolist() == [3, 7, *[0] * 6, 4, 8, *[0] * 6]
@@ -172,6 +173,10 @@ def test_a_table_has_a_part_for_each_rank():
         ops.shard_embedding_table(table, rank=2, **layout)
     with pytest.raises(ValueError, match="pass rank="):
         ops.shard_embedding_table(table, **layout)
+    ids = torch.arange(4).view(4, 1)
+    with pytest.raises(ValueError, match="pass world_size=2 if the ids are for it"):
+        ops.pack_embedding_bags(ids, 10)
+    assert ops.pack_embedding_bags(ids, 10, world_size=1).limits[0] == 4
 
 
 def test_a_name_with_a_newline_is_explained_in_one_line():

@@ -12,6 +12,8 @@ from systolic.tpu.ops import _sparse_partitions as packing
 from systolic.tpu.ops._sparse_partitions import PAD_ID
 
 _SHARD_ROWS_MULTIPLE = 8
+# The count of devices over which each length of table was last sharded. Nothing in a part's shape reveals that.
+_devices_by_length: dict[int, int] = {}
 
 
 class PackedBags(NamedTuple):
@@ -54,6 +56,8 @@ def shard_embedding_table(
     rank = rank or 0
     if not 0 <= rank < world_size:
         raise ValueError(f"rank must be from 0 to world_size - 1, but they are {rank} and {world_size}")
+    if world_size > 1:
+        _devices_by_length[len(table)] = world_size
     rows = packing.round_up(len(table), shards * _SHARD_ROWS_MULTIPLE) // shards
     own = [table[shard::shards] for shard in range(rank * cores, (rank + 1) * cores)]
     return torch.cat([F.pad(each, [0, 0] * (table.dim() - 1) + [0, rows - len(each)]) for each in own])
@@ -81,7 +85,7 @@ def pack_embedding_bags(
     max_ids_per_partition: int | None = None,
     max_unique_ids_per_partition: int | None = None,
     sparse_cores: int | None = None,
-    world_size: int = 1,
+    world_size: int | None = None,
 ) -> PackedBags:
     """Packs the arguments of `F.embedding_bag`, with the table's length in place of the table.
 
@@ -90,7 +94,12 @@ def pack_embedding_bags(
 
     With the job's `world_size`, the table is sharded across its devices, and all ranks must give the same limits.
     """
-    cores = _cores(sparse_cores)
+    if world_size is None and (devices := _devices_by_length.get(num_embeddings)):
+        raise ValueError(
+            f"a table of {num_embeddings} rows was sharded across {devices} devices; pass world_size={devices} if the "
+            "ids are for it, and world_size=1 if they are for one on this device alone"
+        )
+    cores, world_size = _cores(sparse_cores), 1 if world_size is None else world_size
     shards = _shards(cores, world_size)
     if world_size > 1 and None in (max_ids_per_partition, max_unique_ids_per_partition):
         raise ValueError("the ranks must agree on max_ids_per_partition and max_unique_ids_per_partition; give both")
