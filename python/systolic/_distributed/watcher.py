@@ -28,7 +28,9 @@ _STORE_TIMEOUT = datetime.timedelta(seconds=5)
 _GRACE_SECONDS = 1.5
 _SHOWN_CHARACTERS = 200
 # A collective lists its group's devices before its three numbers. Ranks that use sibling groups rightly differ there.
-_MEMBERS = re.compile(r"\[[\d, ]+\](?=; int; int; float\))")
+_MEMBERS = re.compile(r"(?:\[[\d, ]+\]|\d+); int; int; float\)")
+# A collective's title says what its other arguments mean.
+_SETTINGS = re.compile(r";.*; (?=\) in a group of)")
 
 
 class Launch(NamedTuple):
@@ -134,7 +136,10 @@ def _listing(program: _C.ProgramEvent) -> list[tuple[str, str]]:
     """The parts of a program's key, each with its kind, in the order in which a difference is worth showing."""
     hashed = {"outputs": program.outputs, "wiring": program.wiring, "options": program.options}
     return [
-        *(("op", _MEMBERS.sub("[...]", call)) for call in program.calls),
+        *(
+            ("op", _MEMBERS.sub(lambda found: f") in a group of {found[0].count(',') + 1}", call))
+            for call in program.calls
+        ),
         *(("buffer", buffer) for buffer in program.buffers),
         *((kind, f"#{fingerprint[0]:016x}") for kind, fingerprint in hashed.items()),
     ]
@@ -149,7 +154,7 @@ def _differences(listings: Sequence[Sequence[Sequence[str]]]) -> list[str]:
     first = next((row for row in rows if len(set(row)) > 1), None)
     if first is None or not all(listings):
         return [""] * len(listings)
-    return [f"\n    where it first differs, it has {line[:_SHOWN_CHARACTERS]}" for line in first]
+    return [f"\n    where it first differs, it has {_SETTINGS.sub('', line)[:_SHOWN_CHARACTERS]}" for line in first]
 
 
 _stores: dict[int, GroupStore] = {}
