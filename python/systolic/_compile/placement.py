@@ -25,10 +25,15 @@ def is_on_device(example: object) -> bool:
     return isinstance(example, torch.Tensor) and example.device.type != "cpu"
 
 
+def _is_number(example: object) -> bool:
+    """A jagged tensor's ragged size stays symbolic at run time, and only names its offsets."""
+    return isinstance(example, _NUMBERS) and not (isinstance(example, torch.SymInt) and example.node.is_nested_int())
+
+
 def place(program: GraphProgram, examples: Sequence[Any]) -> None:
     """Sets `is_eager`, and orders the steps so that the recorded ones lie together. `examples` are by register."""
     program.takes_only_device_inputs = all(
-        is_on_device(examples[register]) or isinstance(examples[register], _NUMBERS) for register in program.inputs
+        is_on_device(examples[register]) or _is_number(examples[register]) for register in program.inputs
     )
     host_steps = [step for step in program.steps if not any(map(is_on_device, _touched(step, examples)))]
     _mark_eager(program, examples, {id(step) for step in host_steps})

@@ -8,6 +8,10 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 from torch.nested._internal import nested_tensor, sdpa
 
+_TOO_LONG = "a sequence is longer than its nested tensor's max_seqlen; give the longest length, or leave it out"
+
+torch.library.register_fake("tpu::_checked", lambda x, *_: torch.empty_like(x))
+
 
 class _Slots(NamedTuple):
     """For each sequence, and each position up to the longest length."""
@@ -30,8 +34,9 @@ def _lengths(x: Any) -> Tensor:
 
 
 def _slots(x: Any) -> _Slots:
-    positions = torch.arange(_longest(x), device=x.device)
-    is_filled = positions < _lengths(x)[:, None]
+    positions, lengths = torch.arange(_longest(x), device=x.device), _lengths(x)
+    lengths = torch.ops.tpu._checked(lengths, lengths <= positions.shape[0], _TOO_LONG)
+    is_filled = positions < lengths[:, None]
     return _Slots((x.offsets()[:-1, None] + positions) * is_filled, is_filled)
 
 

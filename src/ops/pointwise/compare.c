@@ -93,6 +93,12 @@ static Val lower_assert(Builder *b, Args *args) {
   return holds;
 }
 
+// Its check never waits, and fails at the next read of anything that was computed from the result.
+static Val lower_checked(Builder *b, Args *args) {
+  v_check(b, v_all(b, arg_as(args, 1, DTYPE_BOOL)), ERR_RUNTIME, arg_string(args, 2));
+  return arg_tensor(args, 0);
+}
+
 const OpDef compare_ops[] = {
     {"eq.Tensor|Scalar", .flags = EXACT, .binary = v_eq},
     {"ne.Tensor|Scalar", .flags = EXACT, .binary = v_ne},
@@ -119,5 +125,6 @@ const OpDef compare_ops[] = {
     {"isneginf", .flags = EXACT_OUT, .unary = is_negative_infinity},
     {"equal", lower_equal},
     {"_assert_async.default|msg", lower_assert, .flags = ASSERTS, .measure = measure_truth},
+    {"_checked", lower_checked, .schema = "(Tensor self, Tensor holds, str message) -> Tensor"},
     {0},
 };
