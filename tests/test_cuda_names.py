@@ -21,6 +21,8 @@ def test_each_name_is_here_or_has_a_reason():
     }
     with pytest.raises(AttributeError, match=r"torch\.tpu has no nccl: .* Use torch\.distributed"):
         _ = torch.tpu.nccl
+    with pytest.raises(AttributeError, match=r"no memory\._record_memory_history: .*memory_summary"):
+        torch.tpu.memory._record_memory_history()
 
 
 @pytest.mark.parametrize("module", ["amp", "graphs", "memory", "nvtx", "profiler", "random", "streams"])

@@ -2,7 +2,8 @@
 
 _GROUPS = {
     "CUDAPluggableAllocator MemPool caching_allocator_alloc caching_allocator_delete caching_allocator_disabled "
-    "caching_allocator_enable change_current_allocator memory_snapshot use_mem_pool": (
+    "caching_allocator_enable change_current_allocator memory_snapshot use_mem_pool "
+    "memory._dump_snapshot memory._record_memory_history memory._snapshot": (
         "the PJRT plugin owns the allocator, and shows neither its blocks nor their addresses. Allocate with "
         "torch.empty, and see torch.tpu.memory_summary()"
     ),

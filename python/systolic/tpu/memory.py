@@ -8,6 +8,7 @@ from torch.accelerator import memory as _accelerator_memory
 from systolic import _C
 from systolic._base import units
 from systolic._runtime import accelerator, startup
+from systolic.tpu import _absent
 from systolic.tpu._device import DeviceLike, check_device
 
 _FIGURES = ("current", "peak", "allocated", "freed")
@@ -175,3 +176,7 @@ def _nested(stats: dict[str, Any]) -> dict[str, Any]:
 memory_cached = memory_reserved
 max_memory_cached = max_memory_reserved
 reset_max_memory_allocated = reset_max_memory_cached = reset_peak_memory_stats
+
+
+def __getattr__(name: str) -> Any:
+    raise _absent.error_for(name if name in _absent.REASONS else f"memory.{name}")
