@@ -17,8 +17,8 @@ def tolerance(case, dtype):
     return tuple(factor * bound for bound in own)
 
 
-def difference(reference, actual, device):
-    """One line that says how the outcomes differ, or None."""
+def difference(reference, actual, device, notes):
+    """One line that says how the outcomes differ, or None. `notes` gets one where the CPU is the less accurate."""
     case, expected = reference.case, reference.outcome
     if isinstance(expected, Raised):
         if not isinstance(actual, Raised):
@@ -37,11 +37,13 @@ def difference(reference, actual, device):
     if wanted.keys() != got.keys():
         return f"got {', '.join(got)}; expected {', '.join(wanted)}"
     for label in wanted:
+        if known.rows_for(case, known.Wider) and getattr(got[label], "dtype", None) == torch.float32:
+            got[label] = got[label].to(wanted[label].dtype)
         if reason := _metadata_difference(wanted[label], got[label]):
             return f"{label}: {reason}"
     if device.reads_values and not reference.is_random and not case.entry.leaves_unwritten:
         for label in wanted:
-            if reason := _value_difference(reference, label, wanted[label], got[label]):
+            if reason := _value_difference(reference, label, wanted[label], got[label], notes):
                 return f"{label}: {reason}"
     return _state_difference(case, expected, actual) if device.is_eager else None
 
@@ -99,7 +101,7 @@ def _metadata_difference(wanted, got):
     return None if describe(wanted) == describe(got) else f"{describe(got)}, expected {describe(wanted)}"
 
 
-def _value_difference(reference, label, wanted, got):
+def _value_difference(reference, label, wanted, got, notes):
     if not isinstance(wanted, torch.Tensor):
         return None if _same_python_value(reference.case, wanted, got) else f"{got!r}, expected {wanted!r}"
     if wanted.is_floating_point() or wanted.is_complex():
@@ -109,6 +111,10 @@ def _value_difference(reference, label, wanted, got):
         wrong = ~torch.isclose(got, wanted, rtol, atol, equal_nan=True)
         if wrong.any() and (exact := _exact_value(reference, label, wanted.shape)) is not None:
             wrong &= ~torch.isclose(got, exact.to(wide), rtol, atol)
+            ours, cpus = (_largest_error(each, exact.to(wide), rtol, atol) for each in (got, wanted))
+            if wrong.any() and ours < cpus < torch.inf:
+                notes.append(f"{label} is within {ours:.3g}x the tolerance of float64's, and the CPU's {cpus:.3g}x")
+                return None
         excess = ((got - wanted).abs() / (atol + rtol * wanted.abs())).nan_to_num(torch.inf, torch.inf)
     else:
         wrong = excess = got != wanted
@@ -124,6 +130,12 @@ def _value_difference(reference, label, wanted, got):
     )
     values = f"{_number(got[position])}, expected {_number(wanted[position])}"
     return f"{int(wrong.sum())}/{wrong.numel()} differ, at {list(position)} {values}{margin}"
+
+
+def _largest_error(values, exact, rtol, atol):
+    """In units of each element's tolerance, so that a large element's rounding excuses no small one."""
+    errors = ((values - exact).abs() / (atol + rtol * exact.abs())).nan_to_num(torch.inf, torch.inf)
+    return errors.masked_fill(torch.isclose(values, exact, 0, 0, equal_nan=True), 0).max().item()
 
 
 def _exact_value(reference, label, shape):

@@ -60,6 +60,11 @@ class OtherStrides(Row):
 
 
 @dataclasses.dataclass(frozen=True)
+class Wider(Row):
+    """A result is in float32, where the CPU rounds it to a narrower type. It is compared after that rounding."""
+
+
+@dataclasses.dataclass(frozen=True)
 class FaultyCpuOut(Row):
     """The CPU's own `out=` form is wrong, so the reference is its plain result, copied into `out`."""
 
@@ -95,7 +100,9 @@ TABLE = [
         "the CPU's result changes when its index arguments are strided",
         variants="*strided",
     ),
-    Gap("native_layer_norm", "the statistics stay in float32, as on CUDA, for the gradient's sake", dtypes="bf16 f16"),
+    Wider(
+        "native_layer_norm", "the statistics stay in float32, as on CUDA, for the gradient's sake", dtypes="bf16 f16"
+    ),
     Looser("stft", "the window's gradient is a long sum that cancels", dtypes="f32", variants="grad*", factor=5),
     Looser("cov nn.functional.conv2d", "the gradient is a sum that cancels", dtypes="c64", variants="grad*", factor=5),
     Looser(

@@ -54,10 +54,12 @@ def totals(results, dtypes):
             continue
         passed = sum(result.passed == result.cases for result in group)
         wrong = sum(bool(result.failures) for result in group)
+        noted = sum(bool(result.notes) for result in group)
         missing = sum(bool(result.missing_ops) and not result.failures for result in group)
         yield (
             f"{title}: {share(passed, len(group))} entries pass; {wrong} wrong, {missing} miss an op, "
             f"{len(group) - passed - wrong - missing} known gaps; {cases} cases"
+            + (f"; in {noted} entries the CPU is the less accurate" if noted else "")
         )
 
 

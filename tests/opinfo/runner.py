@@ -18,6 +18,7 @@ class Verdict:
     case: Case
     failure: str | None = None
     missing_op: str | None = None
+    notes: tuple[str, ...] = ()
 
     def __str__(self):
         head = f"{self.case.entry.name} {self.case.dtype_name}"
@@ -89,4 +90,6 @@ def _judge(reference, outcome, device):
     missing_op = outcome.missing_op if isinstance(outcome, Raised) else None
     if missing_op and outcome != reference.outcome:
         return Verdict(reference.case, str(outcome), missing_op)
-    return Verdict(reference.case, difference(reference, outcome, device))
+    notes = []
+    failure = difference(reference, outcome, device, notes)
+    return Verdict(reference.case, failure, notes=tuple(notes))

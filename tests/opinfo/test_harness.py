@@ -118,6 +118,14 @@ def test_a_result_may_be_more_accurate_than_the_cpus(device):
     assert list(failures(device, torch.clone, absorbing)) == [2]
 
 
+def test_where_both_round_too_much_the_one_nearer_to_float64_passes(device):
+    def absorbing(size):
+        return lambda x: x + size - size
+
+    assert failures(device, absorbing(1e6), absorbing(1e4)) == {}
+    assert list(failures(device, absorbing(1e4), absorbing(1e6))) == [2]
+
+
 def test_an_error_must_have_the_cpus_type(device):
     def outcome(wrong):
         errors = {"make_errors": lambda: [call(torch.ones(1))]}

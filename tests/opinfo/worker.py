@@ -70,6 +70,7 @@ def _check_unit(options, entry, dtype_name, device, batch_size, send):
         result.cases += 1
         if not verdict.failure:
             result.passed += 1
+            result.notes += [f"{verdict.case}: the CPU is the less accurate: {note}" for note in verdict.notes]
         elif gaps := known.rows_for(verdict.case, known.Gap):
             result.gaps = sorted({*result.gaps, gaps[0].reason})
         elif verdict.missing_op:
