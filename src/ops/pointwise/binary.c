@@ -176,8 +176,9 @@ static Val xlog1py(Builder *b, Val x, Val y) { return times_log(b, x, y, v_log1p
 static Val lower_ldexp(Builder *b, Args *args) {
   Operands in = args_operands(args, 2);
   Val two = v_like(b, in.x, 2);
+  // PyTorch composes this case, and so rounds the power.
   if (dtype_is_complex(in.dtype) || !dtype_is_integral(arg_dtype(args, 1)))
-    return operands_round(b, in, v_mul(b, in.x, v_pow(b, two, in.y)));
+    return operands_round(b, in, v_mul(b, in.x, v_widen(b, operands_round(b, in, v_pow(b, two, in.y)))));
   // In two steps, since the power may overflow where the product does not.
   double limit = is_double(two) ? 2046 : 254;
   Val exponent = confine(b, arg_as(args, 1, in.compute), -limit, limit), half = v_floor(b, v_times(b, exponent, 0.5));
