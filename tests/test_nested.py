@@ -1,5 +1,7 @@
 """Nested tensors of both layouts: results equal the CPU's, and new lengths are no new programs."""
 
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -54,6 +56,20 @@ def test_jagged_attention_stops_compiling(mode):
     assert (growth["programs"], growth["fallbacks"]) == (0, 0)
 
 
+def test_batches_of_tensors_that_are_on_the_device_stop_compiling():
+    def total(lengths):
+        pieces = [torch.ones(length, 4).to("tpu") for length in lengths]
+        return torch.nested.nested_tensor(pieces, layout=torch.jagged).sin().values().sum().item()
+
+    with torch.tpu.set_eager_mode(torch.tpu.EagerMode.DEFER_AND_FUSE):
+        for first in range(2, 26, 3):
+            total(range(first, first + 3))
+        with counted() as growth:
+            for lengths in ([2, 20, 3], [9, 2, 4], [3, 4, 2], [17, 3, 30]):
+                assert total(lengths) == pytest.approx(4 * sum(lengths) * math.sin(1))
+    assert growth["programs"] == 0
+
+
 def test_a_sequence_sees_nothing_of_the_others():
     dense = random(2, 5, 2, 4)
     dense[0], dense[1, 0], dense[1, 4] = torch.nan, torch.inf, torch.nan
@@ -92,6 +108,22 @@ def test_a_jagged_block_trains(wrap, fresh_dynamo):
     torch.cat([expected(row[None])[0] for row in rows]).square().sum().backward()
     wrap(actual)(torch.nested.nested_tensor(rows, layout=torch.jagged).to("tpu")).values().square().sum().backward()
     assert_same(*([each.grad for each in block.parameters()] for block in (actual, expected)), rtol=1e-4, atol=1e-4)
+
+
+def test_a_compiled_graph_takes_a_jagged_tensor_that_knows_no_lengths(fresh_dynamo):
+    sine = torch.compile(lambda x: x.sin(), fullgraph=True)
+    for lengths in ([3, 1, 4], [2, 7, 1]):
+        result = sine(x := jagged(random(sum(lengths), 4).to("tpu"), lengths))
+        assert result.shape == x.shape
+        assert_same(result.values(), random(sum(lengths), 4).sin())
+
+
+def test_a_max_seqlen_that_is_too_small_is_an_error():
+    values, offsets = random(8, 2, 4).to("tpu"), torch.tensor([0, 3, 4, 8], device="tpu")
+    x = torch.nested.nested_tensor_from_jagged(values, offsets, max_seqlen=2).transpose(1, 2)
+    with pytest.raises(RuntimeError, match="longer than its nested tensor's max_seqlen"):
+        F.scaled_dot_product_attention(x, x, x).values().cpu()
+    assert_same(values, random(8, 2, 4))
 
 
 def strided(device, lengths=(3, 1, 4), **options):

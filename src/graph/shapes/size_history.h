@@ -72,7 +72,7 @@ struct SizePolicy {
 
   int64_t freed[UINT8_MAX + 1];  // how many tensors of each origin have been freed
   Map uploads;                   // from a dtype and a rank to their UploadHistory
-  Map upload_paddings;           // from a shape to its DimSet
+  Map upload_paddings;           // from a shape to its ShapePadding
   Map programs;                  // to a ProgramHistory
 
   // The observation in hand, in the order of ProgramHistory's `last`, and the answer to it.

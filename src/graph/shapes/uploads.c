@@ -19,9 +19,10 @@ enum {
 typedef struct {
   int64_t shapes[MANY_SIZES][MAX_RANK];  // the latest new ones, newest first
   int shape_count;
-  DimSet changed;   // the dimensions that seem to vary
-  int changes;      // how many sizes they have had
-  DimSet differed;  // the dimensions in which the latest two shapes differed
+  DimSet changed;         // the dimensions that seem to vary
+  int changes;            // how many sizes they have had
+  DimSet differed;        // the dimensions in which the latest two shapes differed
+  bool is_latest_padded;  // in all of `changed`
   int64_t freed;
   RecentSizes recent;
 
@@ -32,6 +33,12 @@ typedef struct {
   int64_t elements;
   bool is_dear;
 } UploadHistory;
+
+// How the uploads of one shape are treated.
+typedef struct {
+  DimSet dims;
+  bool was_padded;
+} ShapePadding;
 
 // The dimensions in which a shape differs from an earlier one, if they look like one length that changed, apart from
 // those that are known to vary. Otherwise 0.
@@ -93,6 +100,14 @@ static DimSet choose_padding(const SizePolicy *policy, UploadHistory *history, O
   bool is_transient = history_looks_transient(policy, origin, &history->freed, history->changes, view->dtype);
   if (is_small_batch_of_tokens(history, view)) changed &= ~DIM_BIT(0);
   return is_transient && __builtin_popcountll(changed) <= MOST_PADDED_DIMS ? changed : 0;
+}
+
+// The first few lengths come before there is reason to pad them. If they stayed exact, a program that takes several
+// uploads would be compiled for each mixture of exact and padded ones.
+static bool belongs_with_padded_shapes(const UploadHistory *history, const View *view) {
+  if (history->changes < MANY_SIZES || !history->is_latest_padded) return false;
+  DimSet changed = changed_length(history->shapes[0], view, history->changed);
+  return changed && changed == history->changed;
 }
 
 // Token ids are small, but all that is computed from them takes their bucket. So the cost of an upload's padding is
@@ -190,13 +205,17 @@ UploadPadding size_policy_for_upload(SizePolicy *policy, const View *view, DimMa
   measure_work(policy, history, view, shape);
 
   // A shape keeps its first treatment, since programs exist for that, until it proves stable.
-  DimSet *padding = map_get(&policy->upload_paddings, shape);
+  ShapePadding *padding = map_get(&policy->upload_paddings, shape);
   if (!padding) {
-    padding = mem_copy(&(DimSet){choose_padding(policy, history, origin, view)}, sizeof(DimSet));
+    padding = mem_copy(&(ShapePadding){choose_padding(policy, history, origin, view)}, sizeof *padding);
     map_put(&policy->upload_paddings, shape, padding);
+    history->is_latest_padded = padding->dims == history->changed;
+  } else if (!padding->was_padded && belongs_with_padded_shapes(history, view)) {
+    padding->dims = history->changed;
   }
-  if (*padding && history_is_stable(policy, &history->recent, shape, 1)) *padding = 0;
-  DimSet dims = (*padding | marks.varying) & ~marks.fixed & dims_below(view->rank);
+  padding->was_padded |= padding->dims != 0;
+  if (padding->dims && history_is_stable(policy, &history->recent, shape, 1)) padding->dims = 0;
+  DimSet dims = (padding->dims | marks.varying) & ~marks.fixed & dims_below(view->rank);
   if (dims) choose_extents(policy, history, view, dims, answer.extents);
   for (int d = 0; d < view->rank; d++) {
     if (!answer.extents[d]) continue;
