@@ -13,6 +13,7 @@ from systolic.tpu.ops._pooling import (
     max_pool3d,
     max_pool3d_backward,
 )
+from systolic.tpu.ops._quantized import dequantize_matrix, pack_int4, quantized_matmul
 from systolic.tpu.ops._ragged import align_jagged_to_multiple, ragged_dot, ragged_dot_weight_grad, strip_jagged_padding
 from systolic.tpu.ops._sparse_embedding import (
     sparse_dense_matmul,
@@ -35,6 +36,7 @@ __all__ = [
     "PackedBags",
     "align_jagged_to_multiple",
     "all_gather_dim",
+    "dequantize_matrix",
     "max_pool1d",
     "max_pool1d_backward",
     "max_pool2d",
@@ -43,7 +45,9 @@ __all__ = [
     "max_pool3d_backward",
     "optimization_barrier",
     "pack_embedding_bags",
+    "pack_int4",
     "paged_attention",
+    "quantized_matmul",
     "ragged_all_to_all",
     "ragged_dot",
     "ragged_dot_weight_grad",
