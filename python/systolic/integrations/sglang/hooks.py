@@ -16,7 +16,7 @@ from sglang.srt.runtime_context import get_device, get_parallel
 
 from systolic import tpu
 from systolic._patches import registry
-from systolic.integrations.sglang import cache, experts, limits
+from systolic.integrations.sglang import cache, experts, limits, quantization
 from systolic.integrations.sglang.attention import PagedAttention
 from systolic.integrations.sglang.platform import ATTENTION_BACKEND
 from systolic.integrations.sglang.runner import Runner
@@ -73,6 +73,9 @@ _EXPERTS_METHOD = "layers.quantization.unquant.UnquantizedFusedMoEMethod"
 _HOOKS: dict[str, tuple[HookType, Callable[..., object]]] = {
     "distributed.bootstrap.init_parallel_runtime": (HookType.BEFORE, _start_device),
     "model_executor.model_runner.ModelRunner": (HookType.REPLACE, Runner),
+    "configs.model_config.ModelConfig._verify_quantization": (HookType.REPLACE, quantization.check),
+    "model_loader.loader._get_quantization_config": (HookType.REPLACE, quantization.choose_no_method),
+    "model_loader.loader._initialize_model": (HookType.AROUND, quantization.initialize_model),
     "mem_cache.kv_cache_configurator.KVCacheConfigurator._profile_available_bytes": (HookType.REPLACE, cache.budget),
     "managers.tokenizer_manager.TokenizerManager._validate_one_request": (HookType.BEFORE, _check_request),
     "managers.scheduler.Scheduler.get_internal_state": (HookType.AFTER, _add_statistics),

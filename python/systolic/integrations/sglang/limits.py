@@ -23,7 +23,7 @@ _REFUSED_ARGUMENTS = {
     "LoRA": "enable_lora lora_paths",
     "speculative decoding": "speculative_algorithm",
     "diffusion models": "dllm_algorithm",
-    "quantization": "quantization modelopt_quant enable_quant_communications",
+    "this kind of quantization": "modelopt_quant enable_quant_communications",
     "moving the KV cache": (
         "disaggregation_mode enable_hierarchical_cache enable_lmcache enable_flexkv enable_hisparse "
         "enable_unified_cache_external_linker"
@@ -86,7 +86,6 @@ def check_model(model: Any) -> None:
     _refuse(
         {
             "models that do not generate text": not model.is_generation,
-            f"{model.quantization} quantization": model.quantization,
             "multimodal models": model.is_multimodal or model.model_is_mrope,
             "encoder-decoder models": model.is_encoder_decoder,
             "state-space layers": mambaish_config(model),
