@@ -3,7 +3,7 @@
 import pytest
 from vllm import EngineArgs
 
-from tests.integrations.vllm.engines import complete, engine, tokens_of
+from tests.integrations.vllm.engines import complete, engine, metric, tokens_of
 from tests.integrations.vllm.models import greedy, logprobs, random_prompts, save_tiny
 from tests.support import run_python
 
@@ -35,7 +35,7 @@ def test_preempted_requests_resume(tmp_path):
     model, prompts = save_tiny(tmp_path), random_prompts(30, 3, 45, 17, 60, 9, 33, 50, 21, 40)
     with engine(tmp_path, max_model_len=128, num_gpu_blocks_override=12, disable_log_stats=False) as llm:
         outputs = complete(llm, prompts, 40, [{}, {"prompt_logprobs": 0}] * 5)
-        assert next(each.value for each in llm.get_metrics() if each.name == "vllm:num_preemptions") > 0
+        assert metric(llm, "num_preemptions") > 0
     assert tokens_of(outputs) == [greedy(model, prompt, 40) for prompt in prompts]
     for output in outputs[1::2]:
         assert_prompt_scored(model, output)
@@ -54,14 +54,13 @@ def test_a_step_of_several_launches_with_shared_prefixes(tmp_path):
     ("options", "cause"),
     [
         ({"pipeline_parallel_size": 2}, "pipeline parallelism; use --tensor-parallel-size"),
-        ({"enable_lora": True}, "LoRA; merge"),
-        ({"kv_cache_dtype": "fp8"}, "a KV cache of fp8"),
+        ({"enable_lora": True, "fully_sharded_loras": True}, "fully sharded LoRA; leave out"),
+        ({"enable_lora": True, "runner": "pooling"}, "LoRA for pooling models; merge"),
+        ({"kv_cache_dtype": "int8_per_token_head"}, "a KV cache of int8"),
         ({"quantization": "fp8"}, "fp8 quantization"),
-        ({"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}}, "speculative decoding"),
-        ({"runner": "pooling"}, "pooling models"),
+        ({"speculative_config": {"method": "ngram_gpu", "num_speculative_tokens": 2}}, "speculation by ngram_gpu"),
         ({"cpu_offload_gb": 1}, "offloading weights"),
         ({"enable_prompt_embeds": True}, "embeddings as prompts"),
-        ({"logprobs_mode": "processed_logprobs"}, "processed_logprobs"),
     ],
     ids=lambda each: next(iter(each)) if isinstance(each, dict) else "",
 )
@@ -71,7 +70,7 @@ def test_a_missing_feature_is_refused(tmp_path, options, cause):
         EngineArgs(str(tmp_path), skip_tokenizer_init=True, **options).create_engine_config()
 
 
-@pytest.mark.parametrize(("kind", "cause"), [("mixtral", "mixtures of experts"), ("bloom", "attention with alibi")])
+@pytest.mark.parametrize(("kind", "cause"), [("bloom", "attention with alibi")])
 def test_a_model_that_it_would_get_wrong_is_refused(tmp_path, kind, cause):
     save_tiny(tmp_path, kind)
     with pytest.raises(ValueError, match=f"does not support {cause}"), engine(tmp_path):

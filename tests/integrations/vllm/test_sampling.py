@@ -29,12 +29,24 @@ def llm(folder, model):
     assert growth["programs"] == 0
 
 
-def distribution(scores, temperature, min_p=0, top_k=None, top_p=1):
+def distribution(scores, temperature, min_p=0, top_k=None, top_p=math.inf):
     shares, order = (scores.double() / temperature).softmax(0).sort(descending=True)
     shares[shares < min_p * shares[0]] = 0
     shares[top_k or len(shares) :] = 0
     shares[shares.cumsum(0) - shares >= top_p * shares.sum()] = 0
     return (shares / shares.sum())[order.argsort()]
+
+
+# It comes first, as the engine that the others share must see no compile.
+def test_processed_logprobs_are_those_of_the_distribution(folder, model):
+    options = [{"temperature": 0.7, "top_k": 4}, {"temperature": 0.02}, {"temperature": 1, "top_p": 0.3}]
+    sizes = {"compile_sizes": [8]}
+    with engine(folder, logprobs_mode="processed_logprobs", compilation_config=sizes) as llm:
+        outputs = complete(llm, [PROMPT] * 3, 1, [each | {"logprobs": 20} for each in options])
+    for output, each in zip(outputs, options, strict=True):
+        (row,), expected = output.outputs[0].logprobs, distribution(logprobs(model, PROMPT)[-1], **each).log()
+        scores = {token: score.logprob for token, score in row.items()}
+        assert scores == pytest.approx({token: float(expected[token]) for token in scores}, abs=1e-2)
 
 
 @pytest.mark.parametrize(

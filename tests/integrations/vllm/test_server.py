@@ -92,11 +92,12 @@ def test_a_prompt_of_several_launches_and_then_its_cached_prefix(server, model, 
     assert server.metric("prefix_cache_hits_total") - hits > 680
 
 
-def test_a_step_is_two_launches_and_copies_no_cache(server, tokenizer):
+def test_a_step_is_three_launches_and_copies_no_cache(server, tokenizer):
+    """The layers, the head, and the copy of the last step's tokens, which the first step lacks."""
     (before,) = server.device_stats()
     server.complete(tokenizer.encode("Once upon a time"), 10)
     (after,) = server.device_stats()
-    assert (after["launches"] - before["launches"], after["host_reads"] - before["host_reads"]) == (20, 10)
+    assert (after["launches"] - before["launches"], after["host_reads"] - before["host_reads"]) == (29, 10)
     assert after["max_memory_allocated"] - after["memory_allocated"] < after["kv_cache_bytes"] / 10
 
 

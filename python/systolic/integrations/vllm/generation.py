@@ -114,10 +114,7 @@ class Generation:
                 masks[request.name][position + 1 - request.settled] if request.name in masks else None
                 for _, request, position in rows
             ]
-            tokens, scoring = self._sampler.choose(logits, likeliest, requests, bits), None
-            if any(request.params.num_logprobs is not None for request in requests):
-                wanted = [each.params.logprob_token_ids or each.params.logprobs or 0 for each in requests]
-                scoring = self._sampler.score(logits, tokens, wanted)
+            tokens, scoring = self._sampler.choose(logits, likeliest, requests, bits)
             yield _Choice(rows, tokens, Download(tokens), scoring)
 
     def _score_prompts(self, launch: Launch) -> None:

@@ -30,8 +30,6 @@ def check_config(config: Any) -> None:
             ("context parallelism", "use --tensor-parallel-size alone"): (
                 parallel.decode_context_parallel_size > 1 or parallel.prefill_context_parallel_size > 1
             ),
-            ("LoRA", "merge the adapter into the weights"): config.lora_config,
-            ("speculative decoding", "leave out --speculative-config"): config.speculative_config,
             ("watermarks", "leave out --watermark-config"): config.watermark_config,
             ("moving the KV cache", "leave out --kv-transfer-config and --kv-offloading-size"): (
                 config.kv_transfer_config or cache.kv_offloading_size
@@ -56,9 +54,7 @@ def check_config(config: Any) -> None:
 def _check_model(model: Any) -> None:
     _refuse(
         {
-            (f"{model.runner_type} models", "serve one that generates text"): model.runner_type != "generate",
             (f"{model.quantization} quantization", "serve unquantized weights"): model.quantization,
-            ("multimodal models", _OTHER_MODEL): model.is_multimodal_model or model.uses_mrope,
             ("encoder-decoder models", _OTHER_MODEL): model.is_encoder_decoder,
             ("diffusion models", _OTHER_MODEL): model.is_diffusion,
             ("state-space layers", _OTHER_MODEL): model.is_attention_free or model.is_hybrid,
@@ -66,9 +62,6 @@ def _check_model(model: Any) -> None:
             ("custom logits processors", "leave out --logits-processors"): model.logits_processors,
             ("sampling masks", "leave out --return-sampling-mask"): model.return_sampling_mask,
             ("trace replay", "leave out --enable-trace-replay"): model.enable_trace_replay,
-            (model.logprobs_mode, "give --logprobs-mode raw_logprobs or raw_logits"): (
-                model.logprobs_mode not in ("raw_logprobs", "raw_logits")
-            ),
         }
     )
 

@@ -7,7 +7,7 @@ import torch
 from vllm.platforms.interface import Platform, PlatformEnum
 
 from systolic import _C
-from systolic.integrations.vllm import limits
+from systolic.integrations.vllm import combinations, limits
 
 
 class SystolicPlatform(Platform):
@@ -29,13 +29,14 @@ class SystolicPlatform(Platform):
     def apply_config_platform_defaults(cls, vllm_config: Any) -> None:
         from vllm.config import CompilationMode
 
-        # The worker records whole steps itself, and needs each step's tokens before it builds the next.
+        # The worker records whole steps itself.
         vllm_config.compilation_config.mode = CompilationMode.NONE
-        vllm_config.scheduler_config.async_scheduling = False
+        combinations.apply_defaults(vllm_config)
 
     @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:
         limits.check_config(vllm_config)
+        combinations.check(vllm_config)
         if vllm_config.parallel_config.worker_cls == "auto":
             vllm_config.parallel_config.worker_cls = "systolic.integrations.vllm.worker.Worker"
         if _C.is_started():
@@ -50,6 +51,10 @@ class SystolicPlatform(Platform):
     def get_attn_backend_cls(cls, selected_backend: Any, attn_selector_config: Any, num_heads: object = None) -> str:
         limits.check_attention_choice(selected_backend, attn_selector_config)
         return "systolic.integrations.vllm.attention.PagedAttentionBackend"
+
+    @classmethod
+    def get_punica_wrapper(cls) -> str:
+        return "systolic.integrations.vllm.lora.Products"
 
     @classmethod
     def import_kernels(cls) -> None:

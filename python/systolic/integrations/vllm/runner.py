@@ -3,29 +3,34 @@
 from typing import Any
 
 import torch
-from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
 
 from systolic.integrations.vllm import batch
-from systolic.integrations.vllm.batch import Request
+from systolic.integrations.vllm.batch import Request, Span
+from systolic.integrations.vllm.drafts import Drafter
 from systolic.integrations.vllm.generation import Generation, Outcome, grammar_masks
-from systolic.integrations.vllm.launcher import MOST_LOGIT_ROWS, Launch, Launcher
+from systolic.integrations.vllm.launcher import Launch, Launcher
 from systolic.integrations.vllm.model import PagedModel
-
-__all__ = ["MOST_LOGIT_ROWS", "Runner"]
+from systolic.integrations.vllm.pooling import EncoderLauncher, Pooling, is_encoder
 
 
 class Runner:
-    def __init__(self, config: Any, model: PagedModel, page_size: int) -> None:
-        self.model, self.launcher = model, Launcher(config, model, page_size)
+    def __init__(self, config: Any, model: PagedModel, page_size: int, drafter: Drafter | None = None) -> None:
+        self.model, self.drafter = model, drafter
+        self.launcher = (EncoderLauncher if is_encoder(model.module) else Launcher)(config, model, page_size)
         self.token_buckets, self.step_inputs = self.launcher.token_buckets, self.launcher.step_inputs
-        self._generation = Generation(config, self.launcher)
+        ending = Pooling if config.model_config.runner_type == "pooling" else Generation
+        self._ending: Pooling | Generation = ending(config, self.launcher)
         self.requests: dict[str, Request] = {}
         self._schedule: Any = None
+        self._spans: list[Span] = []
         self._launched: list[Launch] = []
 
     def warm_up(self) -> None:
         """Launches each program on padding alone."""
-        self._generation.warm_up(self.launcher.warm_up())
+        self._ending.warm_up(self.launcher.warm_up())
+        if self.drafter:
+            self.drafter.warm_up()
         torch.accelerator.synchronize()
 
     def launch(self, schedule: Any) -> None:
@@ -33,10 +38,17 @@ class Runner:
         spans = batch.apply_schedule(self.requests, schedule)
         for extension in self.model.extensions:
             extension.prepare(schedule, spans)
-        self._schedule, self._launched = schedule, self.launcher.run(spans)
+        self._schedule, self._spans, self._launched = schedule, spans, self.launcher.run(spans)
 
     def sample(self, grammar: Any) -> ModelRunnerOutput | Outcome:
         """Ends the step that was launched. With asynchronous scheduling, it does not wait for that."""
         names = list(self._schedule.num_scheduled_tokens)
         output = ModelRunnerOutput(req_ids=names, req_id_to_index={name: index for index, name in enumerate(names)})
-        return self._generation.finish(self._launched, output, grammar_masks(self._schedule, grammar))
+        return self._ending.finish(self._launched, output, grammar_masks(self._schedule, grammar))
+
+    def propose(self) -> DraftTokenIds | None:
+        """Drafts for the requests of the step that has ended."""
+        if not self.drafter:
+            return None
+        drafts = self.drafter.propose(self._spans, self._schedule.num_spec_tokens_to_schedule)
+        return DraftTokenIds([request.name for request in drafts], list(drafts.values()))

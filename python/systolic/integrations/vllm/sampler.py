@@ -83,6 +83,13 @@ def _truncate(weights: torch.Tensor, limit: torch.Tensor, limits_mass: torch.Ten
     return weights.where(bits >= threshold, 0)
 
 
+def _process(
+    logits: torch.Tensor, temperature: torch.Tensor, weights: torch.Tensor, limited: torch.Tensor
+) -> torch.Tensor:
+    """The logits that are drawn from. In a row without limits, a weight of 0 has only underflowed."""
+    return (logits / temperature).where((weights > 0) | ~limited, -math.inf)
+
+
 def _draw(weights: torch.Tensor, uniform: torch.Tensor, likeliest: torch.Tensor) -> torch.Tensor:
     """A row whose uniform number is negative is greedy."""
     # The sums are rounded in groups, so they may rise even at a token that has no weight.
@@ -112,7 +119,8 @@ class Sampler:
         # Seeded alike on every rank, since each must choose the same tokens.
         self._generator = np.random.default_rng(model_config.seed % 2**64)
         most = model_config.get_vocab_size() if model_config.max_logprobs == -1 else model_config.max_logprobs
-        normalizes = model_config.logprobs_mode == "raw_logprobs"
+        normalizes = model_config.logprobs_mode.endswith("logprobs")
+        self._process = Programs(_process) if model_config.logprobs_mode.startswith("processed") else None
         self._score = Programs(functools.partial(_score, count=max(most, 1), normalizes=normalizes))
         self._mask, self._edit = Programs(_mask), Programs(_edit)
         self._weigh, self._truncate, self._draw = Programs(_weigh), Programs(_truncate), Programs(_draw)
@@ -122,7 +130,10 @@ class Sampler:
         ones = _column([], len(logits), 1)
         self._mask(logits, np.ones(logits.shape, np.bool_))
         self._edit(logits, np.zeros((_EDITS_PER_LAUNCH, 2), np.int32), np.ones((_EDITS_PER_LAUNCH, 3), np.float32))
-        self._draw(self._truncate(self._weigh(logits, ones, ones), ones, np.array(True)), ones, likeliest)
+        weights = self._truncate(self._weigh(logits, ones, ones), ones, np.array(True))
+        self._draw(weights, ones, likeliest)
+        if self._process:
+            self._process(logits, ones, weights, ones > 0)
         self.score(logits, likeliest, []).wait()
 
     def choose(
@@ -131,11 +142,21 @@ class Sampler:
         likeliest: torch.Tensor,
         requests: Sequence[Request],
         grammars: Sequence[np.ndarray | None],
-    ) -> torch.Tensor:
-        """The next token of each request. The rows beyond them are padding."""
-        logits, likeliest = self._constrain(logits, likeliest, requests, grammars)
-        is_random = any(request.params.temperature > 0 for request in requests)
-        return self._sample(logits, likeliest, requests) if is_random else likeliest
+    ) -> tuple[torch.Tensor, Scoring | None]:
+        """The next token of each request, and its logprobs if any asks for them. The rows beyond them are padding."""
+        options = [request.params for request in requests]
+        is_scored = any(each.num_logprobs is not None for each in options)
+        processed, tokens = self._constrain(logits, likeliest, requests, grammars)
+        if any(each.temperature > 0 for each in options):
+            temperatures = _column([each.temperature or 1 for each in options], len(logits), 1)
+            weights, limited = self._weights(processed, temperatures, options)
+            tokens = self._draw(weights, _column([self._uniform(each) for each in requests], len(logits), 0), tokens)
+            if is_scored and self._process:
+                processed = self._process(processed, temperatures, weights, limited)
+        if not is_scored:
+            return tokens, None
+        wanted = [each.logprob_token_ids or each.logprobs or 0 for each in options]
+        return tokens, self.score(processed if self._process else logits, tokens, wanted)
 
     def score(
         self, logits: torch.Tensor, chosen: torch.Tensor | np.ndarray, wanted: Sequence[int | Sequence[int]]
@@ -170,19 +191,19 @@ class Sampler:
             logits, likeliest = self._edit(logits, table[:, :2].astype(np.int32), table[:, 2:].astype(np.float32))
         return logits, likeliest
 
-    def _sample(self, logits: torch.Tensor, likeliest: torch.Tensor, requests: Sequence[Request]) -> torch.Tensor:
-        (rows, vocabulary), options = logits.shape, [request.params for request in requests]
-        temperatures = _column([each.temperature or 1 for each in options], rows, 1)
-        weights = self._weigh(logits, temperatures, _column([each.min_p for each in options], rows, 0))
-        counts = [each.top_k if 0 < each.top_k < vocabulary else math.inf for each in options]
-        masses = [each.top_p if each.top_p < 1 else math.inf for each in options]
+    def _weights(
+        self, logits: torch.Tensor, temperatures: np.ndarray, options: Sequence[Any]
+    ) -> tuple[torch.Tensor, np.ndarray]:
+        """Also says which rows have a limit."""
+        rows, vocabulary = logits.shape
+        min_p = _column([each.min_p for each in options], rows, 0)
+        counts = _column([each.top_k if 0 < each.top_k < vocabulary else math.inf for each in options], rows, math.inf)
+        masses = _column([each.top_p if each.top_p < 1 else math.inf for each in options], rows, math.inf)
+        weights = self._weigh(logits, temperatures, min_p)
         for limits, limits_mass in ((counts, False), (masses, True)):
-            if min(limits) < math.inf:
-                weights = self._truncate(weights, _column(limits, rows, math.inf), np.array(limits_mass))
-        drawn: torch.Tensor = self._draw(
-            weights, _column([self._uniform(each) for each in requests], rows, 0), likeliest
-        )
-        return drawn
+            if limits.min() < math.inf:
+                weights = self._truncate(weights, limits, np.array(limits_mass))
+        return weights, (min_p > 0) | np.isfinite(counts) | np.isfinite(masses)
 
     def _uniform(self, request: Request) -> float:
         """With a seed it depends on nothing but the position, so neither on the batch nor on preemption."""

@@ -21,8 +21,11 @@ from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 from systolic import tpu
 from systolic._runtime import startup
 from systolic.integrations.vllm import caches, weights
+from systolic.integrations.vllm.features import FeatureCalls, Features
+from systolic.integrations.vllm.generation import Outcome
+from systolic.integrations.vllm.launcher import MOST_LOGIT_ROWS
 from systolic.integrations.vllm.model import PagedModel
-from systolic.integrations.vllm.runner import MOST_LOGIT_ROWS, Runner
+from systolic.integrations.vllm.runner import Runner
 
 # vLLM shows only the loggers under its own name.
 logger = init_logger("vllm.systolic")
@@ -32,7 +35,7 @@ _HOST_CACHE_BYTES = 2 << 30
 _LIVE_COPIES_OF_LOGITS = 6
 
 
-class Worker(WorkerBase):
+class Worker(FeatureCalls, WorkerBase):
     runner: Runner
 
     def init_device(self) -> None:
@@ -59,12 +62,10 @@ class Worker(WorkerBase):
         if load_dummy_weights:
             self.load_config.load_format = "dummy"
         self._model = weights.load_model(self.vllm_config)
+        self.features = Features(self.vllm_config, self._model)
 
     def get_model(self) -> torch.nn.Module:
         return self._model
-
-    def get_supported_tasks(self) -> tuple[str, ...]:
-        return ("generate",)
 
     def get_kv_cache_spec(self) -> dict[str, Any]:
         return caches.specs(self.vllm_config)
@@ -87,8 +88,9 @@ class Worker(WorkerBase):
         self.model_config.max_model_len = max_model_len
 
     def initialize_from_config(self, kv_cache_config: Any) -> None:
-        cache = caches.PagedCaches(self.vllm_config, kv_cache_config)
-        self.runner = Runner(self.vllm_config, PagedModel(self.vllm_config, self._model, cache), cache.page_size)
+        cache = caches.PagedCaches(self.vllm_config, kv_cache_config, self._model)
+        model = PagedModel(self.vllm_config, self._model, cache, self.features.extensions)
+        self.runner = Runner(self.vllm_config, model, cache.page_size, self.features.drafter(kv_cache_config))
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
         logger.info("Compiling steps of %s tokens, for the %s runtime", self.runner.token_buckets, tpu.runtime())
@@ -102,7 +104,7 @@ class Worker(WorkerBase):
         self.runner.launch(scheduler_output)
         return None if scheduler_output.total_num_scheduled_tokens else EMPTY_MODEL_RUNNER_OUTPUT
 
-    def sample_tokens(self, grammar_output: Any) -> ModelRunnerOutput:
+    def sample_tokens(self, grammar_output: Any) -> ModelRunnerOutput | Outcome:
         return self.runner.sample(grammar_output)
 
     def device_stats(self) -> dict[str, float]:
@@ -112,9 +114,6 @@ class Worker(WorkerBase):
             "max_memory_allocated": tpu.max_memory_allocated(),
             "kv_cache_bytes": sum(cache.nbytes for cache in self.runner.model.caches),
         }
-
-    def reset_encoder_cache(self) -> None:
-        """The engine calls this when it pauses. No model here has an encoder."""
 
     def shutdown(self) -> None:
         destroy_model_parallel()

@@ -1,0 +1,158 @@
+"""LoRA adapters, several to a batch. Their matrices are a step's inputs, so loading one compiles nothing.
+
+vLLM's manager reads adapters, shards them and gives them slots, in stacks of matrices. Those stacks are on the host,
+and a slot is copied to the device when a step first needs what it holds.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from vllm.config import set_current_vllm_config
+from vllm.lora.layers import VocabParallelEmbeddingWithLoRA
+from vllm.lora.worker_manager import LRUCacheWorkerLoRAManager
+from vllm.model_executor.models import supports_lora
+from vllm.model_executor.models.utils import is_pp_missing_parameter
+
+from systolic.integrations._programs import Programs
+from systolic.integrations._serving import unpad, upload
+from systolic.integrations.vllm import batch, limits
+from systolic.integrations.vllm.batch import Span
+from systolic.integrations.vllm.model import Extension
+
+_NO_SLOT = -1
+
+
+class Products:
+    """What vLLM's layers call their Punica wrapper. Its members are set within a recording.
+
+    Each row is multiplied by every slot, and keeps the part of its own. That is two dense products of a small rank.
+    """
+
+    slots: torch.Tensor
+    stacks: dict[int, torch.Tensor]
+    """Each is [slots, rank, features], and is found by the id of the host's."""
+    _embeddings_indices: torch.Tensor
+
+    def __init__(self, *_limits: object, **_options: object) -> None:
+        pass
+
+    def add_lora_linear(
+        self,
+        y: torch.Tensor,
+        x: torch.Tensor,
+        a: Sequence[torch.Tensor],
+        b: Sequence[torch.Tensor],
+        scale: float,
+        *_: object,
+    ) -> None:
+        parts = [self._expand(self._shrink(x, one), other) for one, other in zip(a, b, strict=True)]
+        y.add_(torch.cat(parts, 1), alpha=scale)
+
+    def add_lora_logits(self, y: torch.Tensor, x: torch.Tensor, a: torch.Tensor, b: torch.Tensor, scale: float) -> None:
+        self.add_lora_linear(y[:, : b.shape[2]], x, [a], [b], scale)
+
+    def add_lora_embedding(self, y: torch.Tensor, x: torch.Tensor, b: torch.Tensor, **_: object) -> None:
+        y.add_(self._expand(x[:, None], b))
+
+    def _shrink(self, x: torch.Tensor, a: torch.Tensor) -> torch.Tensor:
+        stack = self.stacks[id(a)]
+        return (x.to(stack.dtype) @ stack.flatten(0, 1).T).unflatten(1, stack.shape[:2])
+
+    def _expand(self, shrunk: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+        stack = self.stacks[id(b)]
+        is_own = self.slots[:, None] == torch.arange(len(stack), device=stack.device)
+        return shrunk.where(is_own[:, :, None], 0).flatten(1) @ stack.flatten(0, 1)
+
+
+class _Manager(LRUCacheWorkerLoRAManager):
+    def _load_adapter(self, lora_request: Any) -> Any:
+        adapter, layers = super()._load_adapter(lora_request), self._adapter_manager
+        known = {*layers.modules, *(name for names in layers.packed_modules.values() for name in names)}
+        for name, weights in adapter.loras.items():
+            # Through a product with zero, it would reach the rows of other adapters.
+            if not (weights.lora_b * weights.scaling).isfinite().all():
+                raise ValueError(
+                    f"the LoRA weights of {name} are not finite in {weights.lora_b.dtype}; retrain or rescale them"
+                )
+            is_left_out = self.lora_config.target_modules is not None or is_pp_missing_parameter(name, layers.model)
+            if name not in known and not is_left_out:
+                raise limits.refusal(f"LoRA on {name}", "merge the adapter into the weights")
+        return adapter
+
+
+def _write_slot(slot: torch.Tensor, *matrices_and_stacks: torch.Tensor) -> tuple[()]:
+    count = len(matrices_and_stacks) // 2
+    for matrix, stack in zip(matrices_and_stacks[:count], matrices_and_stacks[count:], strict=True):
+        stack.index_copy_(0, slot, matrix)
+    return ()
+
+
+class Adapters(Extension):
+    changes_head = True
+
+    def __init__(self, config: Any, model: Any) -> None:
+        """Wraps the model's layers."""
+        if not supports_lora(model):
+            raise limits.refusal(f"LoRA for {type(model).__name__}", "merge the adapter into the weights")
+        self.manager = _Manager(config, torch.device("tpu"), model.embedding_modules)
+        with set_current_vllm_config(config):
+            self.manager.create_lora_manager(model, config)
+        self._layers = self.manager._adapter_manager
+        self._host: dict[int, torch.Tensor] = {}
+        for layer in self._layers.modules.values():
+            self._move_to_host(layer)
+        self._stacks = [upload(each) for each in self._host.values()]
+        self._write = Programs(_write_slot, self._stacks)
+        self._uploaded: dict[int, object] = {}
+
+    def _move_to_host(self, layer: Any) -> None:
+        """Keeps a view of each stack that is arranged as the device's is."""
+        is_embedding = isinstance(layer, VocabParallelEmbeddingWithLoRA)
+        for name in ("lora_a_stacked", "lora_b_stacked"):
+            old = getattr(layer, name)
+            new = [torch.zeros_like(each, device="cpu") for each in (old if isinstance(old, tuple) else [old])]
+            setattr(layer, name, tuple(new) if isinstance(old, tuple) else new[0])
+            for each in new:
+                if name == "lora_b_stacked":
+                    self._host[id(each)] = each[:, 0].mT
+                else:
+                    self._host[id(each)] = each if is_embedding else each[:, 0]
+        if (order := getattr(layer, "sharded_to_full_mapping_gpu", None)) is not None:
+            unpad(order)
+
+    def warm_up(self) -> None:
+        self._upload(0)
+
+    def prepare(self, schedule: Any, spans: Sequence[Span]) -> None:
+        wanted = {each.lora_int_id: each for span in spans if (each := span.request.adapter)}
+        self.manager.set_active_adapters(wanted.values(), None)
+        for number, request in wanted.items():
+            slot, adapter = self._slot_of(request), self._layers.get_adapter(number)
+            if self._uploaded.get(slot) is not adapter:
+                self._upload(slot)
+                self._uploaded[slot] = adapter
+
+    def _slot_of(self, request: Any) -> int:
+        return _NO_SLOT if request is None else int(self._layers.lora_index_to_id.index(request.lora_int_id))
+
+    def _upload(self, slot: int) -> None:
+        self._write(np.array([slot]), *(each[slot : slot + 1] for each in self._host.values()))
+
+    def inputs(self, spans: Sequence[Span], rows: int) -> Sequence[torch.Tensor | np.ndarray]:
+        slots = np.full(rows, _NO_SLOT, np.int32)
+        for first_row, (request, positions) in batch.with_first_rows(spans):
+            slots[first_row : first_row + len(positions)] = self._slot_of(request.adapter)
+        return slots, *self._stacks
+
+    def take(self, inputs: Iterator[torch.Tensor], arguments: dict[str, Any]) -> None:
+        slots = next(inputs)
+        stacks = {key: next(inputs) for key in self._host}
+        for layer in self._layers.modules.values():
+            layer.punica_wrapper.slots, layer.punica_wrapper.stacks = slots, stacks
+            if isinstance(layer, VocabParallelEmbeddingWithLoRA):
+                # This layer looks up its rows by itself.
+                table = stacks[id(layer.lora_a_stacked)]
+                layer.lora_a_stacked_2d = table.flatten(0, 1)
+                layer.punica_wrapper._embeddings_indices = slots.clamp(min=0) * table.shape[1]

@@ -1,0 +1,129 @@
+"""LoRA adapters, against PEFT."""
+
+import copy
+import math
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM, AutoTokenizer
+from vllm.lora.request import LoRARequest
+
+from benchmarks.vllm_server import Server, serve
+from tests.integrations.vllm.engines import checked_for_h100, complete, metric, tokens_of, warm_engine
+from tests.integrations.vllm.models import CHAT_MODEL, greedy, logprobs, random_prompts, save_tiny
+
+KINDS = {
+    "every": {"r": 8, "target_modules": "all-linear"},
+    "some": {"r": 3, "lora_alpha": 5, "use_rslora": True, "target_modules": ["q_proj", "v_proj", "up_proj"]},
+    "ends": {"r": 4, "target_modules": ["embed_tokens", "lm_head", "o_proj"]},
+}
+OPTIONS = {"enable_lora": True, "max_loras": 2, "max_lora_rank": 8}
+
+
+def save_adapter(model, folder, seed=0, spread=0.1, **options):
+    """Returns the model with it."""
+    adapted = get_peft_model(copy.deepcopy(model), LoraConfig(**options)).eval()
+    generator = torch.Generator().manual_seed(seed)
+    for name, weight in adapted.named_parameters():
+        if "lora_" in name:
+            weight.data = torch.randn(weight.shape, generator=generator) * spread
+    adapted.save_pretrained(folder, save_embedding_layers=False)
+    return adapted
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("lora")
+
+
+@pytest.fixture(scope="module")
+def models(folder):
+    base = save_tiny(folder / "base")
+    return {"base": base} | {name: save_adapter(base, folder / name, **options) for name, options in KINDS.items()}
+
+
+def request_for(folder, name):
+    return None if name == "base" else LoRARequest(name, 1 + list(KINDS).index(name), str(folder / name))
+
+
+def expected_of(models, prompts, count):
+    """Every model's name for every prompt, those prompts, and the answers, which all differ."""
+    names, repeated = list(models) * len(prompts), [prompt for prompt in prompts for _ in models]
+    answers = [greedy(models[name], prompt, count) for name, prompt in zip(names, repeated, strict=True)]
+    assert len(set(map(tuple, answers))) == len(answers)
+    return names, repeated, answers
+
+
+def test_adapters_share_batches_and_take_turns_in_the_slots(folder, models):
+    names, prompts, expected = expected_of(models, random_prompts(3, 40, 21), 12)
+    adapters = [request_for(folder, name) for name in names]
+    with checked_for_h100(), warm_engine(folder / "base", **OPTIONS) as llm:
+        core = llm.llm_engine
+        assert tokens_of(complete(llm, prompts, 12, adapters=adapters)) == expected
+        assert len(core.list_loras()) == 2
+        # Now their prefixes are cached, each under its own adapter.
+        assert tokens_of(complete(llm, prompts[::-1], 12, adapters=adapters[::-1])) == expected[::-1]
+
+        for name, output in zip(
+            models, complete(llm, prompts[4:8], 1, [{"prompt_logprobs": 0}] * 4, adapters[4:8]), strict=True
+        ):
+            prompt = output.prompt_token_ids
+            scores = [row[token].logprob for row, token in zip(output.prompt_logprobs[1:], prompt[1:], strict=True)]
+            assert scores == pytest.approx(logprobs(models[name], prompt)[range(39), prompt[1:]].tolist(), abs=1e-3)
+
+        other = save_adapter(models["base"], folder / "other", seed=1, **KINDS["some"])
+        core.add_lora(adapters[1])
+        core.add_lora(LoRARequest("every", 1, str(folder / "other"), load_inplace=True))
+        assert tokens_of(complete(llm, prompts[:1], 12, adapters=adapters[1])) == [greedy(other, prompts[0], 12)]
+        assert core.pin_lora(1)
+        assert core.remove_lora(1)
+        assert 1 not in core.list_loras()
+
+        for cause, options in {"not finite": {"r": 2, "spread": math.inf}, "max_lora_rank": {"r": 9}}.items():
+            save_adapter(models["base"], folder / "bad", target_modules=["q_proj"], **options)
+            with pytest.raises(ValueError, match=cause):
+                core.add_lora(LoRARequest("bad", 9, str(folder / "bad")))
+        assert tokens_of(complete(llm, prompts[:4], 12, adapters=adapters[:4])) == expected[:4]
+
+
+def test_adapters_with_a_draft_model_that_has_none(folder, models):
+    names, prompts, expected = expected_of(models, random_prompts(9), 12)
+    speculation = {"method": "draft_model", "model": str(folder / "base"), "num_speculative_tokens": 2}
+    with warm_engine(folder / "base", speculative_config=speculation, disable_log_stats=False, **OPTIONS) as llm:
+        assert tokens_of(complete(llm, prompts, 12, adapters=[request_for(folder, name) for name in names])) == expected
+        assert metric(llm, "spec_decode_num_accepted_tokens") > 0
+
+
+def test_an_adapter_for_the_chat_model(tmp_path):
+    """Its head is tied to its embeddings."""
+    base = AutoModelForCausalLM.from_pretrained(CHAT_MODEL, dtype=torch.float32)
+    adapted = save_adapter(base, tmp_path, spread=0.05, r=4, target_modules=["q_proj", "v_proj", "down_proj"])
+    prompt = AutoTokenizer.from_pretrained(CHAT_MODEL).encode("Once upon a time")
+    options = {"max_model_len": 64, "max_num_seqs": 2, **OPTIONS}
+    with warm_engine(CHAT_MODEL, [8], **options) as llm:
+        outputs = complete(llm, [prompt] * 2, 12, adapters=[None, LoRARequest("one", 1, str(tmp_path))])
+    plain, changed = tokens_of(outputs)
+    assert greedy(base, prompt, 12) == plain != changed == greedy(adapted, prompt, 12)
+
+
+def test_a_server_of_two_processes_loads_adapters_while_it_serves(folder, models):
+    names, prompts, expected = expected_of(models, random_prompts(5, 30), 10)
+    flags = [
+        *("--dtype=float32", "--skip-tokenizer-init", "--max-num-seqs=8", "--max-num-batched-tokens=16"),
+        *("--tensor-parallel-size=2", '--compilation-config={"compile_sizes": [16]}', "--served-model-name=base"),
+        *("--enable-lora", "--max-loras=2", "--max-lora-rank=8"),
+    ]
+    with serve(folder / "base", *flags, variables={"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}) as server:
+        warm = server.device_stats()
+        for name in KINDS:
+            body = {"lora_name": name, "lora_path": str(folder / name)}
+            httpx.post(f"{server.url}/v1/load_lora_adapter", json=body, timeout=100).raise_for_status()
+        with ThreadPoolExecutor(len(names)) as clients:
+            answers = clients.map(
+                lambda name, prompt: Server(name, server.url).complete(prompt, 10).token_ids, names, prompts
+            )
+            assert list(answers) == expected
+        assert [rank["programs"] for rank in server.device_stats()] == [rank["programs"] for rank in warm]
