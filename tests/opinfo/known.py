@@ -300,6 +300,12 @@ TABLE = [
         variants="*permuted *strided",
         when=lambda case: any(min(x.shape, default=2) < 2 for x in case.sample.tensors()),
     ),
+    OtherStrides(
+        "linalg.solve_triangular",
+        "the CPU's result is row-major where that spares it a copy of a conjugate view",
+        dtypes="c64",
+        variants="grad*",
+    ),
     FaultyCpuOut("linalg.lu_solve", "with left=False the CPU turns out into a conjugate view"),
     FaultyCpuOut("nn.functional.avg_pool3d nn.functional.gelu", "the CPU leaves a strided out unwritten"),
 ]

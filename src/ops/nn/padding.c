@@ -8,14 +8,17 @@ static Val lower_constant_pad(Builder *b, Args *args) {
   REQUIRE(b, amounts.rank % 2 == 0, "Length of pad must be even but instead it equals %d", amounts.rank);
   REQUIRE(b, amounts.rank / 2 <= val_rank(x), "Pad length is %d while the input has %d dimensions.", amounts.rank,
           val_rank(x));
+  bool adds = false;
   for (int i = 0; i < amounts.rank; i += 2) {
     int dim = val_rank(x) - 1 - i / 2;
     Size before = amounts.dims[i], after = amounts.dims[i + 1], zero = size_const(b, 0);
     Size cropped = size_sub(b, zero, size_add(b, size_min(b, before, zero), size_min(b, after, zero)));
     REQUIRE(b, size_le(b, cropped, val_size(b, x, dim)), "negative padding removes more than all of dimension %d", dim);
     x = v_pad(b, x, dim, before, after, fill);
+    adds |= size_example(before) > 0 || size_example(after) > 0;
   }
-  return result_in_format_of(args, x, 0);
+  // Where nothing is added, PyTorch clones a slice.
+  return adds ? result_in_format_of(args, x, 0) : result_like(args, x, 0);
 }
 
 // For each element of a padded dimension, the index of the one that it copies.
