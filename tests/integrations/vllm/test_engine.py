@@ -57,7 +57,6 @@ def test_a_step_of_several_launches_with_shared_prefixes(tmp_path):
         ({"enable_lora": True, "fully_sharded_loras": True}, "fully sharded LoRA; leave out"),
         ({"enable_lora": True, "runner": "pooling"}, "LoRA for pooling models; merge"),
         ({"kv_cache_dtype": "int8_per_token_head"}, "a KV cache of int8"),
-        ({"quantization": "fp8"}, "fp8 quantization"),
         ({"speculative_config": {"method": "ngram_gpu", "num_speculative_tokens": 2}}, "speculation by ngram_gpu"),
         ({"cpu_offload_gb": 1}, "offloading weights"),
         ({"enable_prompt_embeds": True}, "embeddings as prompts"),

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from systolic.integrations._attention import FLOAT8_CACHES
+from systolic.integrations.vllm import quantization
 
 _OTHER_MODEL = "serve another model"
 
@@ -22,6 +23,7 @@ def _refuse(features: Mapping[tuple[str, str], object]) -> None:
 def check_config(config: Any) -> None:
     if config.model_config is not None:
         _check_model(config.model_config)
+        quantization.scheme_for(config)
     parallel, cache, offload = config.parallel_config, config.cache_config, config.offload_config
     _refuse(
         {
@@ -54,7 +56,6 @@ def check_config(config: Any) -> None:
 def _check_model(model: Any) -> None:
     _refuse(
         {
-            (f"{model.quantization} quantization", "serve unquantized weights"): model.quantization,
             ("encoder-decoder models", _OTHER_MODEL): model.is_encoder_decoder,
             ("diffusion models", _OTHER_MODEL): model.is_diffusion,
             ("state-space layers", _OTHER_MODEL): model.is_attention_free or model.is_hybrid,
