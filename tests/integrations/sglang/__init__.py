@@ -15,5 +15,7 @@ _KEPT = {"registry", "llama", "qwen3", "gemma2", "mixtral", "qwen2_moe", "qwen3_
 os.environ["SGLANG_DISABLED_MODEL_ARCHS"] = ",".join({each.stem for each in _MODELS.glob("*.py")} - _KEPT)
 
 _STARTUP = Path(__file__).with_name("startup")
-os.environ["PYTHONPATH"] += f"{os.pathsep}{_STARTUP}"
-runpy.run_path(str(_STARTUP / "sitecustomize.py"))
+# A child process has run it already.
+if str(_STARTUP) not in os.environ["PYTHONPATH"].split(os.pathsep):
+    os.environ["PYTHONPATH"] += f"{os.pathsep}{_STARTUP}"
+    runpy.run_path(str(_STARTUP / "sitecustomize.py"))

@@ -56,5 +56,16 @@ def test_a_float8_cache(tmp_path, kind, cache, dtype, features):
 @pytest.mark.parametrize(("kind", "expert_ranks"), [("deepseek_v3", 2), ("qwen3_moe", 2), ("gpt_oss", 1)])
 def test_two_processes(tmp_path, kind, expert_ranks):
     model = save_mixture(tmp_path, kind)
-    with serve(tmp_path, *FLAGS, "--tp-size=2", f"--ep-size={expert_ranks}") as server:
+    # Once is enough to show that XLA's CUDA compiler accepts the ranks' programs.
+    checked = {"TORCH_TPU_CHECK_TARGET": "h100"} if kind == "deepseek_v3" else {}
+    with serve(tmp_path, *FLAGS, "--tp-size=2", f"--ep-size={expert_ranks}", variables=checked) as server:
         assert_served(server, model)
+
+
+def test_experts_that_the_ranks_cannot_share_are_refused(tmp_path):
+    save_mixture(tmp_path, "mixtral", num_local_experts=3)
+    with (
+        pytest.raises(RuntimeError, match="an --ep-size that divides 3"),
+        serve(tmp_path, *FLAGS, "--tp-size=2", "--ep-size=2"),
+    ):
+        pass

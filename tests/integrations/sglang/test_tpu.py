@@ -63,7 +63,8 @@ def test_the_decode_step_compiles_for_a_tpu(model):
 
 @pytest.mark.parametrize(("kind", "cache"), [("deepseek_v3", "fp8_e4m3"), ("gpt_oss", "auto")])
 def test_the_step_of_a_mixture_for_an_h100(tmp_path, kind, cache):
-    save_mixture(tmp_path, kind, **MANY_EXPERTS[kind])
+    # SGLang's gpt-oss takes the file's dtype for some of its weights, whatever --dtype says.
+    save_mixture(tmp_path, kind, **MANY_EXPERTS[kind]).bfloat16().save_pretrained(tmp_path)
     code = """
         import sys
         from tests.integrations.sglang.test_tpu import paged_model

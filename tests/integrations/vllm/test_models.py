@@ -12,7 +12,7 @@ from benchmarks.vllm_server import serve
 from systolic.integrations._steps import unpad_weights
 from tests.integrations.steps import CACHED_TOKENS, MANY_EXPERTS, assert_lean_for_an_h100
 from tests.integrations.vllm.engines import complete, engine
-from tests.integrations.vllm.models import MIXTURES, assert_greedy, random_prompts, round_cache, save_mixture
+from tests.integrations.vllm.models import MIXTURES, assert_greedy, logprobs, random_prompts, round_cache, save_mixture
 from tests.support import counted
 
 ONE_SIZE = {"compile_sizes": [16]}
@@ -38,6 +38,19 @@ def test_mixture(tmp_path, kind):
     model = save_mixture(tmp_path, kind)
     with engine(tmp_path, compilation_config=ONE_SIZE) as llm:
         assert_served(llm, model)
+
+
+def test_only_the_latents_are_cached_and_bfloat16_stays_close(tmp_path):
+    model, (prompt,) = save_mixture(tmp_path, "deepseek_v3"), random_prompts(60)
+    with engine(
+        tmp_path, compilation_config=ONE_SIZE, dtype="bfloat16", kv_cache_memory_bytes=100 * 2 * 16 * 40 * 2
+    ) as llm:
+        assert [cache.shape for cache in paged_model_of(llm).caches] == [(100, 16, 1, 32 + 8)] * 2
+        (output,) = complete(llm, [prompt], 1, [{"prompt_logprobs": 0}])
+    scores = [row[token].logprob for row, token in zip(output.prompt_logprobs[1:], prompt[1:], strict=True)]
+    errors = (torch.tensor(scores) - logprobs(model, prompt)[range(59), prompt[1:]]).abs()
+    # Rounding sends a few tokens to other experts. A wrong layer would be off by about 1.
+    assert errors.median() < 0.1
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.layers.moe.token_dispatcher.standard import StandardCombineInput
 from sglang.srt.layers.moe.topk import StandardTopKOutput
 from sglang.srt.model_executor.forward_context import get_attn_backend
+from sglang.srt.runtime_context import get_parallel
 from torch import Tensor
 
 from systolic.integrations import _experts
@@ -31,6 +32,14 @@ def _activation_of(config: Any) -> Callable[[Tensor], Tensor]:
         if name in _experts.ACTIVATIONS and not (alpha or limit):
             return _experts.ACTIVATIONS[name]
     raise limits.refusal(f"experts with this form of the activation {name}")
+
+
+def check_count(_layer: object, num_experts: int, *_arguments: object, **_keywords: object) -> None:
+    """SGLang has a bare assertion."""
+    if num_experts % get_parallel().moe_ep_size:
+        raise limits.refusal(
+            "experts that the ranks cannot share evenly", f"give an --ep-size that divides {num_experts}"
+        )
 
 
 def prepare(_result: None, _method: object, layer: Any, **_sizes: object) -> None:

@@ -81,6 +81,7 @@ _HOOKS: dict[str, tuple[HookType, Callable[..., object]]] = {
     "managers.scheduler.Scheduler.get_internal_state": (HookType.AFTER, _add_statistics),
     "arg_groups.model_hook.handle_model_specific_adjustments": (HookType.AROUND, _adjust_as_for_triton),
     "layers.moe.topk.TopK.forward_native": (HookType.REPLACE, experts.route),
+    "layers.moe.fused_moe_triton.layer.FusedMoE.__init__": (HookType.BEFORE, experts.check_count),
     f"{_EXPERTS_METHOD}.create_weights": (HookType.AFTER, experts.prepare),
     f"{_EXPERTS_METHOD}.process_weights_after_loading": (HookType.REPLACE, experts.keep_as_loaded),
     f"{_EXPERTS_METHOD}.apply": (HookType.REPLACE, experts.mix),
