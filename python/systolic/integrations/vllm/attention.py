@@ -49,7 +49,7 @@ class PagedAttention(AttentionImpl):
         output: torch.Tensor,
         **_scales: None,
     ) -> torch.Tensor:
-        options = {
+        options: dict[str, Any] = {
             "scale": self.scale,
             "window": self._window,
             "softcap": self._softcap,
