@@ -140,3 +140,12 @@ def test_a_wholly_masked_row_survives_scaling(last, how):
 def test_a_variance_overflows_only_where_the_cpus_does(spread, values):
     x = torch.tensor(values)
     assert_same(spread(x.to("tpu")), spread(x), equal_nan=True, rtol=1e-5, atol=0)
+
+
+def test_complex_magnitudes_are_rounded_as_the_cpus_are():
+    """The gradient of an infinity norm is NaN unless some element's magnitude equals the norm."""
+    x = torch.randn(4000, dtype=torch.complex64, generator=torch.Generator().manual_seed(0))
+    x = x * torch.logspace(-25, 25, len(x))
+    assert (x.to("tpu").abs().cpu() != x.abs()).sum() <= 4
+    edges = torch.tensor([0, 3e38, 1e-37j, complex(torch.inf, torch.nan), complex(1, torch.nan), complex(3e38, 3e38)])
+    assert_same(edges.to("tpu").abs(), edges.abs(), rtol=1e-6, atol=0, equal_nan=True)

@@ -1,4 +1,6 @@
 // elementwise.c: casts and arithmetic. Garbage in the padding only makes more garbage there.
+#include <math.h>
+
 #include "hlo/v.h"
 
 static Val emit_map(Builder *b, const char *name, DType dtype, Val x) {
@@ -134,11 +136,38 @@ Val v_from(Builder *b, double k, Val x) { return v_sub(b, v_like(b, x, k), x); }
 
 Val v_neg(Builder *b, Val x) { return v_unary(b, "stablehlo.negate", x); }
 
+static Val masked_bits(Builder *b, Val x, uint32_t mask) {
+  return v_bitcast(b, v_and(b, v_bitcast(b, x, DTYPE_U32), v_int(b, DTYPE_U32, mask)), DTYPE_F32);
+}
+
+// XLA's magnitude of a C64 can be a unit off, and a norm's gradient looks for the elements whose magnitude equals the
+// norm. So this takes a step of Newton's method, in halves of 12 bits, whose products are exact.
+static Val refine_magnitude(Builder *b, Val x, Val rough) {
+  Val confined = v_clamp(b, rough, v_like(b, rough, 0x1p-100), v_like(b, rough, 0x1p100));
+  Val unit = masked_bits(b, confined, 0x7F800000), inverse = v_reciprocal(b, unit);
+  Val real = v_abs(b, v_real(b, x)), imag = v_abs(b, v_imag(b, x));
+  // The two that nearly cancel are summed first.
+  Val sides[] = {v_max(b, real, imag), rough, v_min(b, real, imag)};
+  Val zero = v_like(b, rough, 0), excess[] = {zero, zero};
+  for (int i = 0; i < 3; i++) {
+    Val side = v_mul(b, sides[i], inverse), high = masked_bits(b, side, 0xFFFFF000), low = v_sub(b, side, high);
+    Val square[] = {v_square(b, high), v_mul(b, low, v_add(b, side, high))};
+    for (int part = 0; part < 2; part++) excess[part] = (i == 1 ? v_sub : v_add)(b, excess[part], square[part]);
+  }
+  Val step = v_div(b, v_add(b, excess[0], excess[1]), v_times(b, v_mul(b, rough, inverse), 2));
+  return v_select(b, v_eq(b, confined, rough), v_add(b, rough, v_mul(b, step, unit)), rough);
+}
+
 Val v_abs(Builder *b, Val x) {
   DType dtype = val_dtype(x);
   if (dtype_is_integral(dtype) && !dtype_in(dtype, SIGNED_INTS)) return x;
   if (dtype == DTYPE_C32) return v_cast(b, v_abs(b, v_widen(b, x)), DTYPE_F16);
-  return emit_map(b, "stablehlo.abs", dtype_real(dtype), x);
+  Val magnitude = emit_map(b, "stablehlo.abs", dtype_real(dtype), x);
+  if (!dtype_is_complex(dtype)) return magnitude;
+  // An infinite part decides, even if the other is NaN.
+  Val infinity = v_like(b, magnitude, INFINITY);
+  Val is_infinite = v_or(b, v_eq(b, v_abs(b, v_real(b, x)), infinity), v_eq(b, v_abs(b, v_imag(b, x)), infinity));
+  return v_select(b, is_infinite, infinity, dtype == DTYPE_C64 ? refine_magnitude(b, x, magnitude) : magnitude);
 }
 
 Val v_square(Builder *b, Val x) { return v_mul(b, x, x); }

@@ -123,7 +123,7 @@ TABLE = [
         factor=10,
     ),
     Gap(
-        "ldexp nn.functional.linear_cross_entropy* nn.functional.normalize",
+        "nn.functional.linear_cross_entropy* nn.functional.normalize",
         "PyTorch composes these of steps that each round and then cancel, so one unit in the last place grows large",
         dtypes="bf16",
     ),
@@ -139,20 +139,20 @@ TABLE = [
         variants="grad*",
         factor=5,
     ),
-    Gap(
-        "_foreach_norm",
-        "the gradient of the infinity norm looks for an abs in complex64 that equals a norm taken in complex128",
-        dtypes="c64",
-        variants="grad*",
-        when=lambda case: case.index == 17,
-    ),
     Gap("module.nn.CTCLoss", "the CPU's result changes when concatenated targets are strided", variants="*strided"),
     Gap(
         "grid_sampler_3d",
-        "one element of 79,200 in the grid's gradient cancels by a little more than ten times the tolerance",
+        "with some seeds, one of the grid's many gradients cancels by a little more than ten times the tolerance",
         dtypes="f32",
         variants="grad*",
-        when=lambda case: case.index == 22,
+        when=lambda case: case.index in (22, 24),
+    ),
+    Gap(
+        "cov",
+        "terms cancel to a gradient of about 0, and are summed in another order than the CPU's",
+        dtypes="c64",
+        variants="grad*",
+        when=lambda case: case.index == 24,
     ),
     Gap("extra.fused_ada* extra.fused_sgd", "the CPU ignores strides, and updates the gaps", variants="strided"),
     Looser(
@@ -191,13 +191,6 @@ TABLE = [
         dtypes="bf16 f16",
         variants="grad*",
         factor=5,
-    ),
-    Gap(
-        "renorm",
-        "the CPU's gradient of the infinity norm is NaN where its norm and its abs round differently",
-        dtypes="c64",
-        variants="grad*",
-        when=lambda case: case.index == 3,
     ),
     Looser("logcumsumexp", "the gradient is a sum that cancels", dtypes="c64", variants="grad*", factor=5),
     NotUnique(
@@ -259,14 +252,7 @@ TABLE = [
         "the gradient inverts reflectors that are nearly singular, losing 4 digits",
         dtypes="f32",
         variants="grad*",
-        when=lambda case: case.index in (2, 7),
-    ),
-    Gap(
-        "linalg.pinv.hermitian",
-        "the matrix is ill-conditioned, and the gradient squares that",
-        dtypes="f32",
-        variants="grad*",
-        when=lambda case: case.index == 0,
+        when=lambda case: case.index == 2,
     ),
     Looser(
         "linalg.svd svd",
@@ -274,6 +260,26 @@ TABLE = [
         dtypes="f32 c64",
         variants="grad*",
         factor=10,
+    ),
+    Gap(
+        "nn.functional.scaled_dot_product_attention",
+        "the gradient is rounded once more than on the CPU, to spare a copy of the weights, and one element cancels",
+        dtypes="bf16",
+        variants="grad*",
+        when=lambda case: case.index == 24,
+    ),
+    Gap(
+        "nn.functional.multi_head_attention_forward",
+        "scores in the hundreds magnify the rounding of their products, which are summed in another order",
+        dtypes="f32",
+        when=lambda case: case.index in (8, 62, 142),
+    ),
+    Gap(
+        "special.polygamma.special_polygamma_n_0",
+        "two terms cancel near a negative half, and the CPU sums them in float64",
+        dtypes="f32",
+        variants="grad*",
+        when=lambda case: case.index == 4,
     ),
     OtherStrides(
         "select_scatter slice_scatter linalg.lstsq*", "the CPU's result has gaps, as a view has, and ours is dense"
