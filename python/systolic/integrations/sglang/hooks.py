@@ -1,6 +1,6 @@
 """What SGLang's platform interface has no method for, through its registries of hooks and of attention backends."""
 
-import os
+import logging
 import pkgutil
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,9 +13,11 @@ from sglang.srt.arg_groups.choices import add_attention_backend_choices
 from sglang.srt.layers.attention.attention_registry import register_attention_backend
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 from sglang.srt.runtime_context import get_device, get_parallel
+from sglang.srt.utils.network import get_local_ip_auto
 
 from systolic import tpu
 from systolic._patches import registry
+from systolic.integrations import _hosts
 from systolic.integrations.sglang import cache, experts, limits, quantization
 from systolic.integrations.sglang.attention import PagedAttention
 from systolic.integrations.sglang.platform import ATTENTION_BACKEND
@@ -23,15 +25,15 @@ from systolic.integrations.sglang.runner import Runner
 
 
 def _start_device(**_arguments: object) -> None:
-    """The runtime takes its chip and its place in the slice from what torchrun would have set."""
     parallel = get_parallel()
-    os.environ["LOCAL_RANK"] = str(get_device().gpu_id)
-    if parallel.tp_size > 1:
-        ranks = str(parallel.tp_size)
-        os.environ.update(RANK=str(parallel.tp_rank), WORLD_SIZE=ranks, LOCAL_WORLD_SIZE=ranks)
-    tpu.init()
+    _hosts.start_device(parallel.tp_rank, parallel.tp_size, get_device().gpu_id, parallel.nnodes)
     # Helpers that SGLang decorates with torch.compile would have Inductor compile for the host while it serves.
     torch.compiler.set_stance("force_eager")
+
+
+def _watch_other_hosts(_result: None, **_arguments: object) -> None:
+    if get_parallel().nnodes > 1:
+        _hosts.watch_ranks(get_local_ip_auto(), logging.getLogger(__name__))
 
 
 def _check_request(manager: Any, obj: object, input_ids: Sequence[int] | None, **_keywords: object) -> None:
@@ -72,6 +74,7 @@ def _adjust_as_for_triton(adjust: Callable[[object], object], server_args: objec
 _EXPERTS_METHOD = "layers.quantization.unquant.UnquantizedFusedMoEMethod"
 _HOOKS: dict[str, tuple[HookType, Callable[..., object]]] = {
     "distributed.bootstrap.init_parallel_runtime": (HookType.BEFORE, _start_device),
+    "distributed.bootstrap._init_parallel_groups": (HookType.AFTER, _watch_other_hosts),
     "model_executor.model_runner.ModelRunner": (HookType.REPLACE, Runner),
     "configs.model_config.ModelConfig._verify_quantization": (HookType.REPLACE, quantization.check),
     "model_loader.loader._get_quantization_config": (HookType.REPLACE, quantization.choose_no_method),

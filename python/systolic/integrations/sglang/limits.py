@@ -9,8 +9,8 @@ _OTHER_MODEL = "serve another model"
 
 # Arguments that must keep their defaults, by the feature that they turn on.
 _REFUSED_ARGUMENTS = {
-    "parallelism other than --tp-size on one host": (
-        "nnodes pp_size dp_size attn_dp_size dcp_size attn_cp_size dwdp_size lm_head_vp_size use_ray "
+    "parallelism other than --tp-size": (
+        "pp_size dp_size attn_dp_size dcp_size attn_cp_size dwdp_size lm_head_vp_size use_ray "
         "enable_prefill_cp enable_kv_cache_sharding enable_layernorm_sp enable_attn_tp_input_scattered"
     ),
     "other ways to place experts than --ep-size": (
