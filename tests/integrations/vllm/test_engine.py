@@ -53,7 +53,6 @@ def test_a_step_of_several_launches_with_shared_prefixes(tmp_path):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"pipeline_parallel_size": 2}, "pipeline parallelism; use --tensor-parallel-size"),
         ({"enable_lora": True, "fully_sharded_loras": True}, "fully sharded LoRA; leave out"),
         ({"enable_lora": True, "runner": "pooling"}, "LoRA for pooling models; merge"),
         ({"kv_cache_dtype": "int8_per_token_head"}, "a KV cache of int8"),

@@ -4,7 +4,7 @@ from typing import Any
 
 from vllm.logger import init_logger
 
-from systolic.integrations.vllm.limits import _refuse, refusal
+from systolic.integrations.vllm.limits import refusal, refuse
 
 logger = init_logger("vllm.systolic")
 
@@ -40,7 +40,7 @@ def check(config: Any) -> None:
 
 
 def _check_lora(lora: Any, model: Any) -> None:
-    _refuse(
+    refuse(
         {
             ("fully sharded LoRA", "leave out --fully-sharded-loras"): lora.fully_sharded_loras,
             ("LoRA on a vision tower", _MERGE): lora.enable_tower_connector_lora,
@@ -51,7 +51,7 @@ def _check_lora(lora: Any, model: Any) -> None:
 
 
 def _check_speculation(speculation: Any, config: Any) -> None:
-    _refuse(
+    refuse(
         {
             (f"speculation by {speculation.method}", 'use the method "ngram" or "draft_model"'): (
                 speculation.method not in ("ngram", "draft_model")
@@ -67,7 +67,7 @@ def _check_speculation(speculation: Any, config: Any) -> None:
     if not speculation.uses_draft_model():
         return
     draft, parallel = speculation.draft_model_config, config.parallel_config
-    _refuse(
+    refuse(
         {
             ("a draft model with another vocabulary", "choose one of the same family"): (
                 speculation.use_heterogeneous_vocab or draft.get_vocab_size() != config.model_config.get_vocab_size()
@@ -90,7 +90,7 @@ def _check_images(model: Any, config: Any) -> None:
     if model.architecture not in _VISION_MODELS:
         raise refusal(f"the multimodal model {model.architecture}", "serve Qwen2-VL or Qwen2.5-VL")
     options = model.multimodal_config
-    _refuse(
+    refuse(
         {
             ("videos", "leave them out of --limit-mm-per-prompt"): options.get_limit_per_prompt("video"),
             ("pooling with images", "serve it to generate text"): model.runner_type == "pooling",

@@ -5,6 +5,7 @@ from typing import Any
 
 from systolic.integrations._attention import FLOAT8_CACHES
 from systolic.integrations.vllm import quantization
+from systolic.integrations.vllm.kv_transfer.settings import CONNECTOR, Settings
 
 _OTHER_MODEL = "serve another model"
 
@@ -13,7 +14,7 @@ def refusal(feature: str, fix: str = _OTHER_MODEL) -> ValueError:
     return ValueError(f"Systolic's vLLM plugin does not support {feature}; {fix}")
 
 
-def _refuse(features: Mapping[tuple[str, str], object]) -> None:
+def refuse(features: Mapping[tuple[str, str], object]) -> None:
     """Raises for the first (feature, fix) whose value is true."""
     for (feature, fix), is_wanted in features.items():
         if is_wanted:
@@ -24,18 +25,15 @@ def check_config(config: Any) -> None:
     if config.model_config is not None:
         _check_model(config.model_config)
         quantization.scheme_for(config)
+        _check_parallelism(config)
     parallel, cache, offload = config.parallel_config, config.cache_config, config.offload_config
-    _refuse(
+    refuse(
         {
-            ("pipeline parallelism", "use --tensor-parallel-size"): parallel.pipeline_parallel_size > 1,
-            ("data parallelism", "start a server for each replica"): parallel.data_parallel_size > 1,
             ("context parallelism", "use --tensor-parallel-size alone"): (
                 parallel.decode_context_parallel_size > 1 or parallel.prefill_context_parallel_size > 1
             ),
             ("watermarks", "leave out --watermark-config"): config.watermark_config,
-            ("moving the KV cache", "leave out --kv-transfer-config and --kv-offloading-size"): (
-                config.kv_transfer_config or cache.kv_offloading_size
-            ),
+            ("offloading the KV cache", "leave out --kv-offloading-size"): cache.kv_offloading_size,
             ("offloading weights", "use --tensor-parallel-size"): (
                 offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size
             ),
@@ -54,7 +52,7 @@ def check_config(config: Any) -> None:
 
 
 def _check_model(model: Any) -> None:
-    _refuse(
+    refuse(
         {
             ("encoder-decoder models", _OTHER_MODEL): model.is_encoder_decoder,
             ("diffusion models", _OTHER_MODEL): model.is_diffusion,
@@ -67,8 +65,58 @@ def _check_model(model: Any) -> None:
     )
 
 
+def _check_parallelism(config: Any) -> None:
+    parallel, model = config.parallel_config, config.model_config
+    executor = parallel.distributed_executor_backend
+    if parallel.pipeline_parallel_size > 1:
+        fix = "use --tensor-parallel-size"
+        refuse(
+            {
+                ("asynchronous scheduling in a pipeline", "leave out --async-scheduling"): (
+                    config.scheduler_config.async_scheduling
+                ),
+                ("speculative decoding in a pipeline", fix): config.speculative_config,
+                (f"{model.runner_type} models in a pipeline", fix): model.runner_type != "generate",
+                ("multimodal models in a pipeline", fix): model.is_multimodal_model,
+                ("an external launcher for a pipeline", fix): executor == "external_launcher",
+            }
+        )
+    if parallel.data_parallel_size > 1:
+        fix = "start a server for each replica"
+        refuse(
+            {
+                (f"replicas with the executor {executor}", fix): executor in ("ray", "external_launcher", "uni"),
+                ("replicas under Ray", fix): parallel.data_parallel_backend == "ray",
+                ("several replicas that each span hosts", fix): parallel.nnodes_within_dp > 1,
+                ("an API server with no replica on its host", "give --data-parallel-size-local 1 or more"): (
+                    parallel.data_parallel_size_local == 0
+                ),
+                ("dividing experts among replicas", "use --tensor-parallel-size with --enable-expert-parallel"): (
+                    parallel.enable_expert_parallel
+                ),
+            }
+        )
+
+
+def check_connector(config: Any) -> None:
+    name, fix = config.kv_transfer_config.kv_connector, "leave out one or the other"
+    speculation, model = config.speculative_config, config.model_config
+    refuse(
+        {
+            (f"the KV connector {name}", f'give "kv_connector": "{CONNECTOR}"'): name != CONNECTOR,
+            ("a KV connector with a draft model", fix): speculation and speculation.method != "ngram",
+            ("a KV connector with a model that generates no text", fix): model and model.runner_type != "generate",
+            ("a KV connector with a multimodal model", fix): model and model.is_multimodal_model,
+            ("a KV connector with an external launcher", fix): (
+                config.parallel_config.distributed_executor_backend == "external_launcher"
+            ),
+        }
+    )
+    Settings.of(config)
+
+
 def check_attention_choice(selected_backend: Any, wanted: Any) -> None:
-    _refuse(
+    refuse(
         {
             ("a choice of attention backend", "leave out --attention-backend"): selected_backend is not None,
             ("this model's own latent attention", "set VLLM_MLA_DISABLE=1"): wanted.use_mla,
@@ -92,3 +140,6 @@ def check_request(params: Any) -> None:
 
     if getattr(params, "thinking_token_budget", None) is not None:
         raise VLLMValidationError(str(refusal("thinking_token_budget", "use max_tokens")))
+    # vLLM's scheduler would end on anything else.
+    if not isinstance((getattr(params, "extra_args", None) or {}).get("kv_transfer_params", {}), dict | None):
+        raise VLLMValidationError("kv_transfer_params must be an object, such as the one in a prefill server's answer")

@@ -8,6 +8,18 @@ from vllm.platforms.interface import Platform, PlatformEnum
 
 from systolic import _C
 from systolic.integrations.vllm import combinations, limits
+from systolic.integrations.vllm.kv_transfer import settings
+
+REMOTE_REPLICAS = "systolic_remote_replicas"
+"""In `additional_config`, how many replicas on other hosts the first depends on. vLLM hides that from a worker."""
+
+
+def _remote_replica_count(config: Any) -> int:
+    parallel = config.parallel_config
+    # Where each host has an API server, only the engines of a model with experts wait for each other.
+    if parallel.local_engines_only and not config.model_config.is_moe:
+        return 0
+    return max(int(parallel.data_parallel_size - parallel.data_parallel_size_local), 0)
 
 
 class SystolicPlatform(Platform):
@@ -32,13 +44,21 @@ class SystolicPlatform(Platform):
         # The worker records whole steps itself.
         vllm_config.compilation_config.mode = CompilationMode.NONE
         combinations.apply_defaults(vllm_config)
+        if transfer := vllm_config.kv_transfer_config:
+            limits.check_connector(vllm_config)
+            transfer.kv_connector_module_path = settings.MODULE
 
     @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:
         limits.check_config(vllm_config)
         combinations.check(vllm_config)
-        if vllm_config.parallel_config.worker_cls == "auto":
-            vllm_config.parallel_config.worker_cls = "systolic.integrations.vllm.worker.Worker"
+        parallel = vllm_config.parallel_config
+        if parallel.worker_cls == "auto":
+            parallel.worker_cls = "systolic.integrations.vllm.worker.Worker"
+        if remote_count := _remote_replica_count(vllm_config):
+            vllm_config.additional_config[REMOTE_REPLICAS] = remote_count
+        if (remote_count or parallel.nnodes_within_dp > 1) and parallel.distributed_executor_backend == "mp":
+            parallel.distributed_executor_backend = "systolic.integrations.vllm.executor.Executor"
         if _C.is_started():
             # A forked child could not use the device.
             os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"

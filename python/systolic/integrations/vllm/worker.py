@@ -1,30 +1,26 @@
 """The process that owns a device: it loads the model, sizes the KV cache, and hands steps to the runner."""
 
-import datetime
+import contextlib
 import math
-import os
 import time
 from typing import Any
 
 import torch
 from vllm.config import set_current_vllm_config
-from vllm.distributed import (
-    destroy_distributed_environment,
-    destroy_model_parallel,
-    ensure_model_parallel_initialized,
-    init_distributed_environment,
-)
+from vllm.distributed import destroy_distributed_environment, destroy_model_parallel, get_pp_group
 from vllm.logger import init_logger
 from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, ModelRunnerOutput
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 from systolic import tpu
 from systolic._runtime import startup
-from systolic.integrations.vllm import caches, weights
+from systolic.integrations.vllm import caches, parallel, weights
 from systolic.integrations.vllm.features import FeatureCalls, Features
-from systolic.integrations.vllm.generation import Outcome
+from systolic.integrations.vllm.kv_transfer.pages import keeping_all_pages
+from systolic.integrations.vllm.kv_transfer.transfers import Transfers
 from systolic.integrations.vllm.launcher import MOST_LOGIT_ROWS
 from systolic.integrations.vllm.model import PagedModel
+from systolic.integrations.vllm.pipeline import EarlierStageRunner, Stage
 from systolic.integrations.vllm.runner import Runner
 
 # vLLM shows only the loggers under its own name.
@@ -37,25 +33,11 @@ _LIVE_COPIES_OF_LOGITS = 6
 
 class Worker(FeatureCalls, WorkerBase):
     runner: Runner
+    _transfers: Transfers | None = None
 
     def init_device(self) -> None:
-        parallel = self.parallel_config
-        if parallel.world_size > 1:
-            # The runtime takes its chip and its place in the slice from what torchrun would have set.
-            os.environ.update(
-                RANK=str(self.rank),
-                LOCAL_RANK=str(self.local_rank),
-                WORLD_SIZE=str(parallel.world_size),
-                LOCAL_WORLD_SIZE=str(parallel.local_world_size),
-            )
-        tpu.init()
+        parallel.join(self.vllm_config, self.rank, self.local_rank, self.distributed_init_method, logger)
         self.device = torch.device("tpu", 0)
-        seconds = parallel.distributed_timeout_seconds
-        timeout = None if seconds is None else datetime.timedelta(seconds=seconds)
-        init_distributed_environment(
-            parallel.world_size, self.rank, self.distributed_init_method, self.local_rank, "tpu_dist", timeout
-        )
-        ensure_model_parallel_initialized(parallel.tensor_parallel_size, 1)
         torch.manual_seed(self.model_config.seed)
 
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
@@ -68,7 +50,8 @@ class Worker(FeatureCalls, WorkerBase):
         return self._model
 
     def get_kv_cache_spec(self) -> dict[str, Any]:
-        return caches.specs(self.vllm_config)
+        specs = caches.specs(self.vllm_config)
+        return keeping_all_pages(specs) if self.vllm_config.kv_transfer_config else specs
 
     def determine_available_memory(self) -> int:
         """The bytes for the KV cache."""
@@ -89,23 +72,45 @@ class Worker(FeatureCalls, WorkerBase):
 
     def initialize_from_config(self, kv_cache_config: Any) -> None:
         cache = caches.PagedCaches(self.vllm_config, kv_cache_config, self._model)
-        model = PagedModel(self.vllm_config, self._model, cache, self.features.extensions)
-        self.runner = Runner(self.vllm_config, model, cache.page_size, self.features.drafter(kv_cache_config))
+        stage = [Stage(self.vllm_config, self._model)] if get_pp_group().world_size > 1 else []
+        model = PagedModel(self.vllm_config, self._model, cache, [*self.features.extensions, *stage])
+        runner_class = Runner if get_pp_group().is_last_rank else EarlierStageRunner
+        self.runner = runner_class(self.vllm_config, model, cache.page_size, self.features.drafter(kv_cache_config))
+        if self.vllm_config.kv_transfer_config:
+            self._transfers = Transfers(self.vllm_config, cache, self.rank)
+
+    def get_kv_connector_handshake_metadata(self) -> object:
+        return self._transfers and self._transfers.address()
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
         logger.info("Compiling steps of %s tokens, for the %s runtime", self.runner.token_buckets, tpu.runtime())
         start = time.perf_counter()
-        with set_current_vllm_config(self.vllm_config):
+        with set_current_vllm_config(self.vllm_config), self._in_step():
+            if self._transfers:
+                self._transfers.pages.warm_up()
             self.runner.warm_up()
         return CompilationTimes(language_model=time.perf_counter() - start, encoder=0.0)
 
     def execute_model(self, scheduler_output: Any) -> ModelRunnerOutput | None:
         """None asks for `sample_tokens`. In between, the engine works out the grammars' masks."""
-        self.runner.launch(scheduler_output)
-        return None if scheduler_output.total_num_scheduled_tokens else EMPTY_MODEL_RUNNER_OUTPUT
+        with self._in_step():
+            if self._transfers:
+                self._transfers.step(scheduler_output.kv_connector_metadata)
+            self.runner.launch(scheduler_output)
+        return None if scheduler_output.total_num_scheduled_tokens else self._reported(EMPTY_MODEL_RUNNER_OUTPUT)
 
-    def sample_tokens(self, grammar_output: Any) -> ModelRunnerOutput | Outcome:
-        return self.runner.sample(grammar_output)
+    def sample_tokens(self, grammar_output: Any) -> Any:
+        with self._in_step():
+            return self._reported(self.runner.sample(grammar_output))
+
+    def execute_dummy_batch(self) -> None:
+        """vLLM has an idle replica call this while others run experts. Ours share none."""
+
+    def _in_step(self) -> contextlib.AbstractContextManager[None]:
+        return parallel.ending_on_failure(self.parallel_config, logger)
+
+    def _reported(self, output: Any) -> Any:
+        return self._transfers.with_report(output) if self._transfers else output
 
     def device_stats(self) -> dict[str, float]:
         """`torch.tpu.stats()` and bytes of memory, for `collective_rpc("device_stats")`."""
@@ -116,5 +121,7 @@ class Worker(FeatureCalls, WorkerBase):
         }
 
     def shutdown(self) -> None:
+        if self._transfers:
+            self._transfers.close()
         destroy_model_parallel()
         destroy_distributed_environment()
