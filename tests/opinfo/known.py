@@ -124,7 +124,7 @@ TABLE = [
     ),
     Gap(
         "nn.functional.linear_cross_entropy* nn.functional.normalize",
-        "PyTorch composes these of steps that each round and then cancel, so one unit in the last place grows large",
+        "the CPU's log_softmax and pow round more than once, and the steps that follow cancel, so that grows large",
         dtypes="bf16",
     ),
     Looser(
