@@ -23,10 +23,11 @@ _LONGEST_GREETING = 256
 
 def start_device(rank: int, world_size: int, local_rank: int, host_count: int) -> None:
     """The runtime takes its chip and its place in the slice from what torchrun would have set."""
-    os.environ["LOCAL_RANK"] = str(local_rank)
     if world_size > 1:
         per_host = world_size // host_count
-        os.environ.update(RANK=str(rank), WORLD_SIZE=str(world_size), LOCAL_WORLD_SIZE=str(per_host))
+        os.environ.update(
+            RANK=str(rank), LOCAL_RANK=str(local_rank), WORLD_SIZE=str(world_size), LOCAL_WORLD_SIZE=str(per_host)
+        )
         if host_count > 1 and startup.platform().forms_slices:
             _describe_slice(rank // per_host, host_count, per_host)
     tpu.init()

@@ -64,6 +64,10 @@ def test_the_workers_of_two_hosts_form_one_slice(libtpu_variables):
         libtpu_variables({}, 6, 8, 2, 2)
 
 
+def test_a_lone_worker_keeps_the_chip_of_its_process(libtpu_variables):
+    assert libtpu_variables({"LOCAL_RANK": "3"}, 0, 1, 0, 1)["TPU_VISIBLE_DEVICES"] == "3"
+
+
 def test_replicas_on_one_host_share_no_chip_and_no_port(libtpu_variables):
     told = []
     for chips in ([0, 1], [2, 3]):

@@ -1,6 +1,7 @@
 """What SGLang's platform interface has no method for, through its registries of hooks and of attention backends."""
 
 import logging
+import os
 import pkgutil
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -26,6 +27,8 @@ from systolic.integrations.sglang.runner import Runner
 
 def _start_device(**_arguments: object) -> None:
     parallel = get_parallel()
+    # A lone worker has the device of --base-gpu-id too.
+    os.environ["LOCAL_RANK"] = str(get_device().gpu_id)
     _hosts.start_device(parallel.tp_rank, parallel.tp_size, get_device().gpu_id, parallel.nnodes)
     # Helpers that SGLang decorates with torch.compile would have Inductor compile for the host while it serves.
     torch.compiler.set_stance("force_eager")
