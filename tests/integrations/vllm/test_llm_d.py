@@ -20,8 +20,11 @@ import zmq
 from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.vllm_server import serve
+from tests.integrations import worker_checks
 from tests.integrations.hosts import wait_until
-from tests.integrations.vllm.models import greedy, random_prompts, save_tiny
+from tests.integrations.vllm.engines import complete, metric, tokens_of, warm_engine
+from tests.integrations.vllm.models import greedy, random_prompts, save_mixture, save_tiny
+from tests.integrations.vllm.test_lora import save_adapter
 
 PAGE, PAGE_COUNT, LEASE_SECONDS = 16, 64, 15
 TOPIC = "kv@127.0.0.1:8000@tiny"
@@ -251,9 +254,13 @@ def test_the_decoder_connects_only_to_the_prefill_networks(servers, model):
     wait_for_free_pages(first, 3 * LEASE_SECONDS)
 
 
-@pytest.mark.parametrize("spoil", [lambda data: data[:-1], lambda data: data[:-1] + bytes([data[-1] ^ 1])])
-def test_pages_that_are_cut_short_or_damaged_are_never_used(servers, model, spoil):
-    (first, second), (prompt,) = servers, random_prompts(100, seed=id(spoil))
+@pytest.mark.parametrize(
+    ("seed", "spoil"),
+    [(10, lambda data: data[:-1]), (11, lambda data: data[:-1] + bytes([data[-1] ^ 1]))],
+    ids=["cut", "damaged"],
+)
+def test_pages_that_are_cut_short_or_damaged_are_never_used(servers, model, seed, spoil):
+    (first, second), (prompt,) = servers, random_prompts(100, seed=seed)
     params = prefill(first, prompt)
     with through_a_bad_link(params, spoil) as rerouted, pytest.raises(openai.InternalServerError):
         decode(second, prompt, rerouted)
@@ -295,3 +302,63 @@ def check_transfers(first, second, model, prompts):
     assert answers == [greedy(model, prompt, 12) for prompt in prompts]
     assert second.metric("external_prefix_cache_hits_total") - before == sum(map(whole_pages, prompts))
     wait_for_free_pages(first)
+
+
+def test_servers_that_divide_the_model_differently(tmp_path):
+    """Each is both roles in turn. The window is shorter than the prompts, so vLLM would free their early pages."""
+    model = save_tiny(tmp_path / "base", "mistral", sliding_window=24)
+    adapted = save_adapter(model, tmp_path / "adapter", r=8, target_modules="all-linear")
+    lora = "--enable-lora", "--max-lora-rank=8", f"--lora-modules=adapted={tmp_path / 'adapter'}"
+    with side_by_side(
+        serve_with_connector(tmp_path / "base", "kv_both", "--pipeline-parallel-size=2", *lora),
+        serve_with_connector(tmp_path / "base", "kv_both", "--tensor-parallel-size=2", *lora),
+    ) as (by_layers, by_heads):
+        prompts = random_prompts(17, 48, 95, 150, seed=1)
+        check_transfers(by_layers, by_heads, model, prompts)
+        check_transfers(by_heads, by_layers, model, random_prompts(17, 48, 95, 150, seed=2))
+
+        by_layers.model = by_heads.model = "adapted"
+        check_transfers(by_layers, by_heads, adapted, prompts)
+        loaded = [sample.labels for sample in samples_of(by_heads, "vllm:lora_requests_info")]
+        assert any((each["max_lora"], each["running_lora_adapters"]) == ("1", "adapted") for each in loaded)
+
+
+def test_latents_in_float8_are_moved_by_programs_that_copy_no_cache(tmp_path):
+    """One engine has both roles. Without a prefix cache, it has to fetch from itself."""
+    save_mixture(tmp_path, "deepseek_v3")
+    address = {"kv_port": free_port(), "kv_connector_extra_config": {"host": "127.0.0.3"}}
+    transfer = {"kv_connector": "SystolicConnector", "kv_role": "kv_both", **address}
+    options = {
+        "kv_cache_dtype": "fp8",
+        "enable_prefix_caching": False,
+        "num_gpu_blocks_override": 41,
+        "disable_log_stats": False,
+    }
+    prompts = random_prompts(70)
+    with warm_engine(tmp_path, kv_transfer_config=transfer, **options) as llm:
+        (first,) = complete(llm, prompts, 1, [{"extra_args": {"kv_transfer_params": FOR_THE_PREFILL}}])
+        assert first.kv_transfer_params["remote_workers"] == [[("127.0.0.3", address["kv_port"])]]
+        moved = complete(llm, prompts, 12, [{"extra_args": {"kv_transfer_params": first.kv_transfer_params}}])
+        assert tokens_of(moved) == tokens_of(complete(llm, prompts, 12))
+        assert metric(llm, "external_prefix_cache_hits") == 64
+        # Programs of two sizes read pages, two write them, and one is the step.
+        assert llm.collective_rpc(worker_checks.Checks.donated_shares) == [[0, 0, 1, 1, 1]]
+
+
+def test_a_decoder_may_compute_what_it_cannot_fetch(tmp_path):
+    """The models have the same shapes, and other weights."""
+    old = save_tiny(tmp_path / "old")
+    old.model.embed_tokens.weight.data.neg_()
+    old.save_pretrained(tmp_path / "old")
+    model, (prompt, other, last) = save_tiny(tmp_path / "new"), random_prompts(100, 100, 100)
+    with side_by_side(
+        serve_with_connector(tmp_path / "old", "kv_producer"),
+        serve_with_connector(tmp_path / "new", "kv_consumer", policy="recompute"),
+    ) as (first, second):
+        assert decode(second, prompt, prefill(first, prompt)) == greedy(model, prompt, 12)
+        wait_for_free_pages(first)
+        gone = prefill(first, other) | {"remote_workers": [[["127.0.0.1", free_port()]]]}
+        assert decode(second, other, gone) == greedy(model, other, 12)
+        with socket.create_server(("127.0.0.1", 0)) as silent:
+            unanswered = prefill(first, last) | {"remote_workers": [[silent.getsockname()]]}
+            assert decode(second, last, unanswered) == greedy(model, last, 12)
