@@ -9,6 +9,7 @@ from systolic.integrations.vllm import launcher
 from systolic.integrations.vllm.pending import Download
 from tests.integrations.vllm.engines import checked_for_h100, complete, tokens_of, warm_engine
 from tests.integrations.vllm.models import greedy, random_prompts, save_tiny
+from tests.support import counted
 
 
 @pytest.mark.parametrize("is_asynchronous", [True, False])
@@ -19,11 +20,13 @@ def test_a_step_is_launched_before_the_last_is_read(tmp_path, is_asynchronous):
         warm_engine(tmp_path, async_scheduling=is_asynchronous) as llm,
         mock.patch.object(launcher.Launcher, "step", lambda *each: calls.append("launch") or step(*each)),
         mock.patch.object(Download, "wait", lambda download: calls.append(download) or wait(download)),
+        counted() as growth,
     ):
         assert tokens_of(complete(llm, [prompt], 4)) == [greedy(model, prompt, 4)]
     reads = dict.fromkeys(call for call in calls if call != "launch")
     launches_before = [calls[: calls.index(read)].count("launch") for read in reads]
     assert launches_before == ([2, 3, 4, 4] if is_asynchronous else [1, 2, 3, 4])
+    assert (growth["launches"], growth["host_reads"]) == (11 if is_asynchronous else 8, 4)
 
 
 def test_tokens_in_flight_survive_stops_aborts_and_resets(tmp_path):

@@ -12,8 +12,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from vllm.lora.request import LoRARequest
 
 from benchmarks.vllm_server import Server, serve
+from tests.integrations.quantized import awq, save_quantized
 from tests.integrations.vllm.engines import checked_for_h100, complete, metric, tokens_of, warm_engine
-from tests.integrations.vllm.models import CHAT_MODEL, greedy, logprobs, random_prompts, save_tiny
+from tests.integrations.vllm.models import CHAT_MODEL, greedy, logprobs, random_prompts, save_mixture, save_tiny
 
 KINDS = {
     "every": {"r": 8, "target_modules": "all-linear"},
@@ -97,16 +98,39 @@ def test_adapters_with_a_draft_model_that_has_none(folder, models):
         assert metric(llm, "spec_decode_num_accepted_tokens") > 0
 
 
+@pytest.mark.parametrize("kind", ["latent attention", "quantized experts and a draft"])
+def test_an_adapter_beside_experts(tmp_path, kind):
+    if kind == "latent attention":
+        base = save_mixture(tmp_path / "base", "deepseek_v3")
+        targets, bypassed = ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj"], "kv_b_proj"
+        options = OPTIONS
+    else:
+        base = save_quantized(tmp_path / "base", awq(), "qwen2_moe", shared_expert_intermediate_size=96)
+        targets, bypassed = ["q_proj", "k_proj", "o_proj"], "shared_expert_gate"
+        save_tiny(tmp_path / "draft")
+        draft = {"method": "draft_model", "model": str(tmp_path / "draft"), "num_speculative_tokens": 2}
+        options = OPTIONS | {"speculative_config": draft}
+    adapted, (prompt,) = save_adapter(base, tmp_path / "good", r=4, target_modules=targets), random_prompts(20)
+    save_adapter(base, tmp_path / "bad", r=4, target_modules=[bypassed])
+    with warm_engine(tmp_path / "base", [8], **options) as llm:
+        with pytest.raises(ValueError, match=f"does not support LoRA on .*{bypassed}"):
+            llm.llm_engine.add_lora(LoRARequest("bad", 2, str(tmp_path / "bad")))
+        outputs = complete(llm, [prompt] * 2, 8, adapters=[None, LoRARequest("good", 1, str(tmp_path / "good"))])
+    plain, changed = tokens_of(outputs)
+    assert greedy(base, prompt, 8) == plain != changed == greedy(adapted, prompt, 8)
+
+
 def test_an_adapter_for_the_chat_model(tmp_path):
     """Its head is tied to its embeddings."""
     base = AutoModelForCausalLM.from_pretrained(CHAT_MODEL, dtype=torch.float32)
-    adapted = save_adapter(base, tmp_path, spread=0.05, r=4, target_modules=["q_proj", "v_proj", "down_proj"])
+    adapted = save_adapter(base, tmp_path, spread=0.15, r=4, target_modules=["q_proj", "v_proj", "down_proj"])
     prompt = AutoTokenizer.from_pretrained(CHAT_MODEL).encode("Once upon a time")
+    expected = [greedy(model, prompt, 12) for model in (base, adapted)]
+    assert expected[0] != expected[1]
     options = {"max_model_len": 64, "max_num_seqs": 2, **OPTIONS}
     with warm_engine(CHAT_MODEL, [8], **options) as llm:
         outputs = complete(llm, [prompt] * 2, 12, adapters=[None, LoRARequest("one", 1, str(tmp_path))])
-    plain, changed = tokens_of(outputs)
-    assert greedy(base, prompt, 12) == plain != changed == greedy(adapted, prompt, 12)
+    assert tokens_of(outputs) == expected
 
 
 def test_a_server_of_two_processes_loads_adapters_while_it_serves(folder, models):

@@ -143,7 +143,7 @@ def test_an_image_that_was_in_the_prefix_cache_is_encoded_after_a_preemption(tmp
 
 def test_an_adapter_changes_the_language_model_alone(tmp_path):
     (model, processor), cases = save_tiny(tmp_path / "base", "qwen2_vl"), [(f"w1 {IMAGE} w3", [picture(60, 90)])]
-    adapted = save_adapter(model, tmp_path / "text", r=4, target_modules=["q_proj", "o_proj", "embed_tokens"])
+    adapted = save_adapter(model, tmp_path / "text", r=4, target_modules=["q_proj", "o_proj", "down_proj"])
     save_adapter(model, tmp_path / "tower", r=4, target_modules=["qkv"])
     with warm_engine(tmp_path / "base", skip_tokenizer_init=False, enable_lora=True) as llm:
         with pytest.raises(ValueError, match="does not support LoRA on visual"):

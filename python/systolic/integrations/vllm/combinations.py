@@ -45,7 +45,6 @@ def _check_lora(lora: Any, model: Any) -> None:
             ("fully sharded LoRA", "leave out --fully-sharded-loras"): lora.fully_sharded_loras,
             ("LoRA on a vision tower", _MERGE): lora.enable_tower_connector_lora,
             ("LoRA for pooling models", _MERGE): model.runner_type == "pooling",
-            ("LoRA with experts or latent attention", _MERGE): model.is_moe or model.use_mla,
         }
     )
 

@@ -22,7 +22,6 @@ class Features:
         self.adapters = Adapters(config, model) if config.lora_config else None
         self.images = Images(config, model) if takes_images else None
         token_types = pooling.TokenTypes() if is_pooling and pooling.TokenTypes.is_needed_by(model) else None
-        # Adapters come first, as images need the embeddings that they change.
         self.extensions: list[Extension] = [each for each in (self.adapters, self.images, token_types) if each]
         self.draft_model = drafts.load_draft_model(config) if speculation and speculation.uses_draft_model() else None
 

@@ -11,7 +11,9 @@ import numpy as np
 import torch
 from vllm.config import set_current_vllm_config
 from vllm.lora.layers import VocabParallelEmbeddingWithLoRA
+from vllm.lora.model_manager import LRUCacheLoRAModelManager
 from vllm.lora.worker_manager import LRUCacheWorkerLoRAManager
+from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.models import supports_lora
 from vllm.model_executor.models.utils import is_pp_missing_parameter
 
@@ -19,6 +21,7 @@ from systolic.integrations._programs import Programs
 from systolic.integrations._serving import unpad, upload
 from systolic.integrations.vllm import batch, limits
 from systolic.integrations.vllm.batch import Span
+from systolic.integrations.vllm.latent_attention import LatentAttention
 from systolic.integrations.vllm.model import Extension
 
 _NO_SLOT = -1
@@ -66,7 +69,28 @@ class Products:
         return shrunk.where(is_own[:, :, None], 0).flatten(1) @ stack.flatten(0, 1)
 
 
+class _Layers(LRUCacheLoRAModelManager):
+    """Wraps no part of a mixture of experts, nor the matrix that latent attention reads without calling its layer."""
+
+    def __init__(self, model: torch.nn.Module, **options: Any) -> None:
+        modules = list(model.named_modules(remove_duplicate=False))
+        read = {module.kv_b_proj for _, module in modules if isinstance(module, LatentAttention)}
+        self._bypassed = (
+            *(f"{name}." for name, module in modules if module in read),
+            *(f"{name.rpartition('.')[0]}." for name, module in modules if isinstance(module, MoERunner)),
+        )
+        super().__init__(model, **options)
+
+    def is_bypassed(self, name: str) -> bool:
+        return f"{name}.".startswith(self._bypassed)
+
+    def _get_punica_wrapper(self, module_name: str) -> Any:
+        return None if self.is_bypassed(module_name) else super()._get_punica_wrapper(module_name)
+
+
 class _Manager(LRUCacheWorkerLoRAManager):
+    _manager_cls = _Layers
+
     def _load_adapter(self, lora_request: Any) -> Any:
         adapter, layers = super()._load_adapter(lora_request), self._adapter_manager
         known = {*layers.modules, *(name for names in layers.packed_modules.values() for name in names)}
@@ -77,7 +101,7 @@ class _Manager(LRUCacheWorkerLoRAManager):
                     f"the LoRA weights of {name} are not finite in {weights.lora_b.dtype}; retrain or rescale them"
                 )
             is_left_out = self.lora_config.target_modules is not None or is_pp_missing_parameter(name, layers.model)
-            if name not in known and not is_left_out:
+            if layers.is_bypassed(name) or (name not in known and not is_left_out):
                 raise limits.refusal(f"LoRA on {name}", "merge the adapter into the weights")
         return adapter
 
