@@ -54,6 +54,7 @@ def test_a_step_of_several_launches_with_shared_prefixes(tmp_path):
     ("options", "cause"),
     [
         ({"enable_lora": True, "fully_sharded_loras": True}, "fully sharded LoRA; leave out"),
+        ({"enable_lora": True, "pipeline_parallel_size": 2}, "LoRA in a pipeline; use"),
         ({"enable_lora": True, "runner": "pooling"}, "LoRA for pooling models; merge"),
         ({"kv_cache_dtype": "int8_per_token_head"}, "a KV cache of int8"),
         ({"speculative_config": {"method": "ngram_gpu", "num_speculative_tokens": 2}}, "speculation by ngram_gpu"),

@@ -105,7 +105,7 @@ def test_an_adapter_beside_experts(tmp_path, kind):
         targets, bypassed = ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj"], "kv_b_proj"
         options = OPTIONS
     else:
-        base = save_quantized(tmp_path / "base", awq(), "qwen2_moe", shared_expert_intermediate_size=96)
+        base = save_quantized(tmp_path / "base", awq(), "qwen2_moe", head_dim=40, shared_expert_intermediate_size=96)
         targets, bypassed = ["q_proj", "k_proj", "o_proj"], "shared_expert_gate"
         save_tiny(tmp_path / "draft")
         draft = {"method": "draft_model", "model": str(tmp_path / "draft"), "num_speculative_tokens": 2}
@@ -137,7 +137,11 @@ def test_a_server_of_two_processes_loads_adapters_while_it_serves(folder, models
     names, prompts, expected = expected_of(models, random_prompts(5, 30), 10)
     flags = [
         *("--dtype=float32", "--skip-tokenizer-init", "--max-num-seqs=8", "--max-num-batched-tokens=16"),
-        *("--tensor-parallel-size=2", '--compilation-config={"compile_sizes": [16]}', "--served-model-name=base"),
+        *(
+            "--tensor-parallel-size=2",
+            '--compilation-config={"compile_sizes": [16]}',
+            "--served-model-name=base",
+        ),
         *("--enable-lora", "--max-loras=2", "--max-lora-rank=8"),
     ]
     with serve(folder / "base", *flags, variables={"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}) as server:

@@ -32,19 +32,21 @@ def check(config: Any) -> None:
     if config.model_config is None:
         return
     if config.lora_config:
-        _check_lora(config.lora_config, config.model_config)
+        _check_lora(config.lora_config, config)
     if config.speculative_config:
         _check_speculation(config.speculative_config, config)
     if config.model_config.is_multimodal_model or config.model_config.uses_mrope:
         _check_images(config.model_config, config)
 
 
-def _check_lora(lora: Any, model: Any) -> None:
+def _check_lora(lora: Any, config: Any) -> None:
     refuse(
         {
             ("fully sharded LoRA", "leave out --fully-sharded-loras"): lora.fully_sharded_loras,
             ("LoRA on a vision tower", _MERGE): lora.enable_tower_connector_lora,
-            ("LoRA for pooling models", _MERGE): model.runner_type == "pooling",
+            ("LoRA for pooling models", _MERGE): config.model_config.runner_type == "pooling",
+            # vLLM's scheduler does not count the adapters of requests that are in another stage, and admits too many.
+            ("LoRA in a pipeline", "use --tensor-parallel-size"): config.parallel_config.pipeline_parallel_size > 1,
         }
     )
 

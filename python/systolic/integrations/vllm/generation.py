@@ -81,7 +81,7 @@ class Generation:
     ) -> ModelRunnerOutput | Outcome:
         """Each request whose tokens are all in the cache gets more. With a grammar, it has a mask for each of them."""
         self._read_last_step()
-        choices = []
+        choices: list[_Choice] = []
         for launch in launches:
             self._score_prompts(launch)
             choices += self._choose(launch, masks)

@@ -15,7 +15,6 @@ from vllm.lora.model_manager import LRUCacheLoRAModelManager
 from vllm.lora.worker_manager import LRUCacheWorkerLoRAManager
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.models import supports_lora
-from vllm.model_executor.models.utils import is_pp_missing_parameter
 
 from systolic.integrations._programs import Programs
 from systolic.integrations._serving import unpad, upload
@@ -61,7 +60,7 @@ class Products:
 
     def _shrink(self, x: torch.Tensor, a: torch.Tensor) -> torch.Tensor:
         stack = self.stacks[id(a)]
-        return (x.to(stack.dtype) @ stack.flatten(0, 1).T).unflatten(1, stack.shape[:2])
+        return (x.to(stack.dtype) @ stack.flatten(0, 1).T).view(len(x), *stack.shape[:2])
 
     def _expand(self, shrunk: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
         stack = self.stacks[id(b)]
@@ -100,8 +99,8 @@ class _Manager(LRUCacheWorkerLoRAManager):
                 raise ValueError(
                     f"the LoRA weights of {name} are not finite in {weights.lora_b.dtype}; retrain or rescale them"
                 )
-            is_left_out = self.lora_config.target_modules is not None or is_pp_missing_parameter(name, layers.model)
-            if layers.is_bypassed(name) or (name not in known and not is_left_out):
+            # Layers that --lora-target-modules leaves out are meant to be ignored.
+            if layers.is_bypassed(name) or not (name in known or self.lora_config.target_modules):
                 raise limits.refusal(f"LoRA on {name}", "merge the adapter into the weights")
         return adapter
 

@@ -85,7 +85,8 @@ class Pooling:
     def __init__(self, config: Any, launcher: Launcher) -> None:
         model = launcher.model.module
         self._task, self._row_buckets = task_of(config, model), launcher.row_buckets
-        self._most_requests, self._heads = config.scheduler_config.max_num_seqs, []
+        self._most_requests = config.scheduler_config.max_num_seqs
+        self._heads: list[Any] = []
         pooler = getattr(model.pooler, "poolers_by_task", {}).get(self._task, model.pooler)
         # BERT's classifier pools by another pooler, which has a head of its own.
         while type(pooler).forward is SequencePooler.forward:
@@ -107,13 +108,14 @@ class Pooling:
             self._vectors([], rows)
 
     def finish(self, launches: Sequence[Launch], output: ModelRunnerOutput, _masks: object) -> ModelRunnerOutput:
-        ended, vectors = [], {}
+        ended = []
         for launch, download in [(each, self._start_sums(each)) for each in launches]:
             for (request, positions), row in zip(launch.spans, download.wait()[0], strict=False):
                 # After a preemption a prompt begins again.
                 self._sums[request] = row + (self._sums.get(request, 0) if positions.start else 0)
                 if positions.stop == request.prompt_length:
                     ended.append(request)
+        vectors: dict[str, torch.Tensor] = {}
         for part, bucket in pieces(len(ended), self._row_buckets):
             vectors |= self._vectors(ended[part.start : part.stop], bucket)
         output.pooler_output = [vectors.get(name) for name in output.req_ids]
