@@ -107,7 +107,10 @@ class Client:
                 reply = self._http.post(
                     "/v1/completions", json=body | {"prompt": prompt * (CONTEXT // len(prompt) + 1)}
                 )
-                text, is_right = reply.text, reply.status_code == httpx.codes.BAD_REQUEST and str(CONTEXT) in reply.text
+                text, is_right = (
+                    reply.text,
+                    reply.status_code == httpx.codes.BAD_REQUEST and "context length" in reply.text,
+                )
             elif kind == "cancelled":
                 # It would have gone on long after it hangs up, which may be before its first token.
                 longer = {"max_tokens": CONTEXT - len(body["prompt"]) - 8, "ignore_eos": True}
