@@ -225,7 +225,7 @@ class StoredMatrix:
         codes = words.clone(memory_format=torch.contiguous_format).flatten().view(torch.uint8)
         if self._bits == 4:
             codes = torch.stack([codes & 15, codes >> 4], 1)
-        return (codes - 2 ** (self._bits - 1)).view(torch.int8).view(len(words), -1)
+        return codes.sub(1 << self._bits - 1).view(torch.int8).view(len(words), -1)
 
     def _bits_for(self, words: int, codes: int) -> int:
         found = [bits for bits in self._scheme.bits if math.ceil(codes * bits / 32) == words]

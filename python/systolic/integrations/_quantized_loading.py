@@ -38,6 +38,7 @@ _ACTIVATION_NAMES = (
     *("q_scale", "prob_scale", "q_zero_point", "k_zero_point", "v_zero_point"),
 )
 _CACHE_NAMES = ("k_scale", "v_scale", "kv_scale")
+_HOST = torch.device("cpu")
 _PACKABLE_NAMES = ("weight", "w13_weight", "w2_weight")
 
 
@@ -173,7 +174,7 @@ class _Loader:
         """Unquantized, the model may not fit in the device."""
         is_packable = isinstance(layer, self._server.layers) and name in _PACKABLE_NAMES
         if is_packable and parameter.device.type == "tpu" and parameter.numel():
-            parameter.data = torch.empty(parameter.shape, dtype=parameter.dtype, device="cpu")
+            parameter.data = torch.empty(parameter.shape, dtype=parameter.dtype, device=_HOST)
             self._held.append((layer, name))
 
     def load(self, model: torch.nn.Module, load_weights: Callable[[Named], object], weights: Named) -> object:
@@ -283,7 +284,7 @@ class _Weight(Tensor):
 
     def __new__(cls, window: Tensor, source: _Source, loader: _Loader) -> "_Weight":
         self: _Weight = Tensor._make_wrapper_subclass(
-            cls, window.shape, window.stride(), window.storage_offset(), dtype=window.dtype, device="cpu"
+            cls, window.shape, window.stride(), window.storage_offset(), dtype=window.dtype, device=_HOST
         )
         self.window, self.source, self.loader = window, source, loader
         return self
@@ -291,10 +292,10 @@ class _Weight(Tensor):
     def dequantized(self) -> Tensor:
         return self.source.values(self.window)
 
-    __torch_function__ = torch._C._disabled_torch_function_impl
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, op: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         first, kwargs = args[0], kwargs or {}
         if isinstance(first, cls):
             if op._schema.is_mutable:

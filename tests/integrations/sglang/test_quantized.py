@@ -1,5 +1,7 @@
 """Quantized checkpoints under `sglang serve`, against Transformers with the dequantized weights."""
 
+import secrets
+
 import pytest
 from sglang.srt.configs.model_config import ModelConfig
 from sglang.srt.plugins import load_plugins
@@ -12,7 +14,8 @@ from tests.integrations.vllm.models import CHAT_MODEL, assert_greedy, random_pro
 from tests.support import run_python
 
 SIZES = "--max-running-requests=8", "--max-total-tokens=256", "--chunked-prefill-size=8", "--context-length=64"
-FLAGS = "--skip-tokenizer-init", "--dtype=float32", "--page-size=8", *SIZES
+ADMIN_KEY = secrets.token_hex()
+FLAGS = "--skip-tokenizer-init", "--dtype=float32", "--page-size=8", f"--admin-api-key={ADMIN_KEY}", *SIZES
 PROMPTS = random_prompts(3, 21)
 
 
@@ -20,6 +23,11 @@ def assert_serves(server, model, prompts=PROMPTS):
     for prompt, reply in zip(prompts, server.generate(prompts, 8, return_logprob=True), strict=True):
         scores = [each[0] for each in reply["meta_info"]["output_token_logprobs"]]
         assert_greedy(model, prompt, reply["output_ids"], scores)
+
+
+def update(server, folder):
+    admin = {"Authorization": f"Bearer {ADMIN_KEY}"}
+    return server.http.post("/update_weights_from_disk", json={"model_path": str(folder)}, headers=admin).text
 
 
 def bytes_per_weight(server, model, ranks=1):
@@ -33,7 +41,7 @@ def bytes_per_weight(server, model, ranks=1):
 @pytest.mark.parametrize(
     ("kind", "family", "flags"),
     [
-        pytest.param(quantized.mixed(), "qwen2", ["--tp-size=2"], id="compressed-tensors"),
+        pytest.param(quantized.mixed(), "llama", ["--tp-size=2"], id="compressed-tensors"),
         pytest.param(fp8([128, 128]), "llama", [], id="fp8 blocks"),
         pytest.param(fp8([128, 128]), "deepseek_v3", ["--tp-size=2"], id="fp8 experts"),
         pytest.param(gptq(sym=False, desc_act=True), "qwen3_moe", ["--tp-size=2", "--ep-size=2"], id="gptq"),
@@ -43,13 +51,14 @@ def bytes_per_weight(server, model, ranks=1):
     ],
 )
 def test_each_format(tmp_path, kind, family, flags):
-    model = save_quantized(tmp_path, kind, family)
+    # SGLang's Mixtral works out its heads' size for itself.
+    changes = {"llama": {"attention_bias": True}, "mixtral": {"head_dim": 40}}.get(family, {})
+    model = save_quantized(tmp_path, kind, family, **changes)
     with serve(tmp_path, *FLAGS, *flags) as server:
         assert_serves(server, model)
         # Unpacked they would take 4.
         assert bytes_per_weight(server, model, 2 if "--tp-size=2" in flags else 1) < 2
-        reply = server.http.post("/update_weights_from_disk", json={"model_path": str(tmp_path)})
-        assert "start the server again" in reply.text
+        assert "start the server again" in update(server, tmp_path)
         assert_serves(server, model)
 
 
@@ -81,8 +90,7 @@ def test_an_unquantized_model_refuses_quantized_weights_and_keeps_its_own(tmp_pa
     model = save_tiny(tmp_path / "plain", **quantized.SIZES)
     save_quantized(tmp_path / "fp8", fp8())
     with serve(tmp_path / "plain", *FLAGS) as server:
-        reply = server.http.post("/update_weights_from_disk", json={"model_path": str(tmp_path / "fp8")})
-        assert "started as unquantized" in reply.text
+        assert "started as unquantized" in update(server, tmp_path / "fp8")
         assert_serves(server, model)
         # An update compiles its own copies.
         server.warm = server.device_stats()

@@ -116,5 +116,4 @@ def test_the_chat_model_in_4_bits(tmp_path):
     layers = model.num_parameters() - embeddings
     # The host keeps the tied embedding twice, once in each order. A weight takes 4 bits, and its scale one more.
     rest = found["max_memory_allocated"] - before - found["kv_cache_bytes"] - 2 * 4 * embeddings
-    print(rest / layers, found)
     assert 0.6 < rest / layers < 0.8
