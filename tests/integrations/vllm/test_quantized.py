@@ -3,13 +3,15 @@
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
+from vllm.lora.request import LoRARequest
 
 from benchmarks.vllm_server import serve
 from systolic.integrations._steps import padding
 from tests.integrations import quantized
 from tests.integrations.quantized import awq, compressed_tensors, fp8, gptq, save_quantized
-from tests.integrations.vllm.engines import complete, engine
-from tests.integrations.vllm.models import CHAT_MODEL, assert_greedy, random_prompts
+from tests.integrations.vllm.engines import complete, engine, tokens_of
+from tests.integrations.vllm.models import CHAT_MODEL, assert_greedy, greedy, random_prompts
+from tests.integrations.vllm.test_lora import save_adapter
 
 ONE_SIZE = {"compilation_config": {"compile_sizes": [8]}, "max_num_batched_tokens": 8, "max_model_len": 64}
 PROMPTS = random_prompts(3, 21)
@@ -55,6 +57,15 @@ def test_each_format(tmp_path, kind, family, name, packed):
     with engine(tmp_path, quantization=name, **ONE_SIZE) as llm:
         assert count_packed(llm) == packed
         assert_serves(llm, model)
+
+
+def test_lora_on_packed_weights(tmp_path):
+    base = save_quantized(tmp_path, awq())
+    adapted = save_adapter(base, tmp_path / "adapter", r=8, target_modules="all-linear")
+    adapters, prompt = [None, LoRARequest("adapter", 1, str(tmp_path / "adapter"))], PROMPTS[1]
+    with engine(tmp_path, enable_lora=True, max_lora_rank=8, **ONE_SIZE) as llm:
+        plain, changed = tokens_of(complete(llm, [prompt] * 2, 8, adapters=adapters))
+    assert plain == greedy(base, prompt, 8) != changed == greedy(adapted, prompt, 8)
 
 
 def test_a_step_unpacks_one_expert_at_a_time_and_has_the_scales_for_the_cache(tmp_path):
