@@ -19,7 +19,7 @@ import pytest
 import zmq
 from prometheus_client.parser import text_string_to_metric_families
 
-from benchmarks.vllm_server import serve
+from benchmarks.vllm_server import Server, serve
 from tests.integrations import worker_checks
 from tests.integrations.hosts import wait_until
 from tests.integrations.vllm.engines import complete, metric, tokens_of, warm_engine
@@ -119,11 +119,19 @@ def subscriber(endpoints):
 
 
 @pytest.fixture(scope="module")
-def servers(folder, model, endpoints, subscriber):
+def adapted(folder, model):
+    return save_adapter(model, folder / "adapter", r=8, target_modules="all-linear")
+
+
+@pytest.fixture(scope="module")
+def servers(folder, adapted, endpoints, subscriber):
+    lora = "--enable-lora", "--max-lora-rank=8", f"--lora-modules=adapted={folder / 'adapter'}"
     events = json.dumps({"enable_kv_cache_events": True, "publisher": "zmq", "topic": TOPIC, **endpoints})
     with side_by_side(
-        serve_with_connector(folder, "kv_producer", kv_lease_duration=LEASE_SECONDS),
-        serve_with_connector(folder, "kv_consumer", f"--kv-events-config={events}", prefill_networks=["127.0.0.1"]),
+        serve_with_connector(folder, "kv_producer", *lora, kv_lease_duration=LEASE_SECONDS),
+        serve_with_connector(
+            folder, "kv_consumer", *lora, f"--kv-events-config={events}", prefill_networks=["127.0.0.1"]
+        ),
     ) as started:
         yield started
 
@@ -191,6 +199,14 @@ def test_the_metrics_follow_the_load(servers):
 
 def test_the_decoder_goes_on_from_the_fetched_pages(servers, model):
     check_transfers(*servers, model, random_prompts(1, 16, 17, 32, 33, 70, 150, 600, seed=2))
+
+
+def test_an_adapter_has_pages_of_its_own_and_is_in_the_metrics(servers, model, adapted):
+    prompts = random_prompts(48, 95, seed=12)
+    check_transfers(*servers, model, prompts)
+    check_transfers(*(Server("adapted", server.url) for server in servers), adapted, prompts)
+    loaded = [sample.labels for sample in samples_of(servers[1], "vllm:lora_requests_info")]
+    assert any((each["max_lora"], each["running_lora_adapters"]) == ("1", "adapted") for each in loaded)
 
 
 def test_only_the_pages_that_the_decoder_lacks_are_fetched(servers, model):
@@ -306,21 +322,13 @@ def check_transfers(first, second, model, prompts):
 
 def test_servers_that_divide_the_model_differently(tmp_path):
     """Each is both roles in turn. The window is shorter than the prompts, so vLLM would free their early pages."""
-    model = save_tiny(tmp_path / "base", "mistral", sliding_window=24)
-    adapted = save_adapter(model, tmp_path / "adapter", r=8, target_modules="all-linear")
-    lora = "--enable-lora", "--max-lora-rank=8", f"--lora-modules=adapted={tmp_path / 'adapter'}"
+    model = save_tiny(tmp_path, "mistral", sliding_window=24)
     with side_by_side(
-        serve_with_connector(tmp_path / "base", "kv_both", "--pipeline-parallel-size=2", *lora),
-        serve_with_connector(tmp_path / "base", "kv_both", "--tensor-parallel-size=2", *lora),
+        serve_with_connector(tmp_path, "kv_both", "--pipeline-parallel-size=2"),
+        serve_with_connector(tmp_path, "kv_both", "--tensor-parallel-size=2"),
     ) as (by_layers, by_heads):
-        prompts = random_prompts(17, 48, 95, 150, seed=1)
-        check_transfers(by_layers, by_heads, model, prompts)
+        check_transfers(by_layers, by_heads, model, random_prompts(17, 48, 95, 150, seed=1))
         check_transfers(by_heads, by_layers, model, random_prompts(17, 48, 95, 150, seed=2))
-
-        by_layers.model = by_heads.model = "adapted"
-        check_transfers(by_layers, by_heads, adapted, prompts)
-        loaded = [sample.labels for sample in samples_of(by_heads, "vllm:lora_requests_info")]
-        assert any((each["max_lora"], each["running_lora_adapters"]) == ("1", "adapted") for each in loaded)
 
 
 def test_latents_in_float8_are_moved_by_programs_that_copy_no_cache(tmp_path):

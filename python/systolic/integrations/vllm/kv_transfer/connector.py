@@ -109,7 +109,7 @@ class SystolicConnector(KVConnectorBase_V1):
         self._threads.shutdown(wait=False, cancel_futures=True)
 
     def _movable_pages(self, request: Any) -> int:
-        return int(request.num_prompt_tokens - 1) // self._page_size
+        return int((request.num_prompt_tokens - 1) // self._page_size)
 
     def _release(self, params: dict[str, Any] | None) -> None:
         if params is None:

@@ -20,7 +20,7 @@ _Count = Annotated[int, msgspec.Meta(ge=0)]
 _Address = tuple[str, Annotated[int, msgspec.Meta(gt=0, lt=1 << 16)]]
 
 
-class Ticket(msgspec.Struct, frozen=True):
+class Ticket(msgspec.Struct, frozen=True):  # type: ignore[call-arg]
     number: int
     """A prefill server counts its tickets, so that a worker can tell one that is gone from one that is yet to come."""
     secret: str
@@ -35,14 +35,14 @@ class Offer(msgspec.Struct):
 
     @classmethod
     def read(cls, params: dict[str, Any], settings: Settings) -> "Offer":
-        offer = msgspec.convert(params, cls)
+        offer: Offer = msgspec.convert(params, cls)
         for stage in offer.remote_workers:
             for host, _ in stage:
                 settings.check_source(host)
         return offer
 
 
-class Fetch(msgspec.Struct, tag=True):
+class Fetch(msgspec.Struct, tag=True):  # type: ignore[call-arg]
     ticket: Ticket
     model: str
     prompt: str
@@ -54,7 +54,7 @@ class Fetch(msgspec.Struct, tag=True):
     layers: list[str]
 
 
-class Release(msgspec.Struct, tag=True):
+class Release(msgspec.Struct, tag=True):  # type: ignore[call-arg]
     ticket: Ticket
 
 

@@ -48,7 +48,7 @@ class Sender:
 
     def step(self, holds: Sequence[Hold]) -> set[str]:
         """Returns the requests whose pages are no longer needed. vLLM keeps stepping while any are held."""
-        now, freed = time.monotonic(), set()
+        now, freed = time.monotonic(), set[str]()
         for hold in holds:
             self._held[hold.ticket], self._last_number = (hold, now + self._lease_seconds), hold.ticket.number
         for _ in range(self._calls.qsize()):
