@@ -29,13 +29,17 @@ _PATIENT = {
 }
 
 
-def run_driver(folder, *arguments, **variables):
-    """Runs `driver.py`, and returns what it found."""
+def run_privately(arguments, variables, timeout=900):
+    """Runs Python with these arguments, for a program that starts Ray. Returns its CompletedProcess."""
     # The paths of Ray's sockets must be short.
     with tempfile.TemporaryDirectory() as home:
         # Without this file Ray asks three clouds' metadata servers where it is, even with its statistics off.
         Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
-        command = isolated([sys.executable, "-m", "tests.integrations.ray.driver", folder, *arguments])
-        variables |= PRIVATE | _PATIENT | {"HOME": home, "RAY_TMPDIR": home}
-        assert_passed(*run_together([(command, variables)]))
+        variables = variables | PRIVATE | _PATIENT | {"HOME": home, "RAY_TMPDIR": home}
+        return run_together([(isolated([sys.executable, *arguments]), variables)], timeout)[0]
+
+
+def run_driver(folder, *arguments, **variables):
+    """Runs `driver.py`, and returns what it found."""
+    assert_passed(run_privately(["-m", "tests.integrations.ray.driver", folder, *arguments], variables))
     return json.loads((folder / "outcomes.json").read_text())
