@@ -1,5 +1,6 @@
 """Each option of a request, against its definition on the logits of Transformers."""
 
+import itertools
 import math
 
 import pytest
@@ -109,6 +110,14 @@ def test_penalties_and_constraints(llm, model):
     assert all(tokens not in (plain, plain[:3]) for _, tokens in cases)
     options, expected = zip(*cases, ({}, plain), strict=True)
     assert tokens_of(complete(llm, [PROMPT] * len(options), count, options)) == list(expected)
+
+
+def test_a_lone_request_takes_stages_in_any_combination(llm):
+    stages = [{"allowed_token_ids": [10, 200]}, {"repetition_penalty": 1.3}, {"temperature": 1, "top_k": 2}]
+    with counted() as growth:
+        for first, second in itertools.combinations(stages, 2):
+            complete(llm, [PROMPT], 2, [first | second | {"logprobs": 1}])
+    assert growth["programs"] == 0
 
 
 def test_logprobs_of_the_best_and_of_listed_tokens(llm, model):

@@ -79,5 +79,6 @@ class PagedModel:
         for extension in self.head_extensions:
             extension.take(rest, {})
         with self._weights.replaced_by(list(rest)):
-            logits = self.module.compute_logits(hidden[rows]).float().contiguous()
+            # A lone row would remain a view of the padded vocabulary, and need other programs than a stage's result.
+            logits = self.module.compute_logits(hidden[rows]).float().clone(memory_format=torch.contiguous_format)
         return logits, logits.argmax(1)
