@@ -4,11 +4,21 @@ import pytest
 from vllm import EngineArgs
 
 from tests.integrations.vllm.engines import complete, engine, metric, tokens_of
-from tests.integrations.vllm.models import greedy, logprobs, random_prompts, save_tiny
+from tests.integrations.vllm.models import TINY_VOCABULARY, greedy, logprobs, random_prompts, save_tiny
 from tests.support import run_python
 
 ARCHITECTURES = {
     "gemma2": {"sliding_window": 12, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 20},
+    # Heads of two sizes, and layers that share caches.
+    "gemma4_text": {
+        "num_hidden_layers": 4,
+        "global_head_dim": 32,
+        "sliding_window": 12,
+        "num_kv_shared_layers": 2,
+        "vocab_size_per_layer_input": TINY_VOCABULARY,
+        "hidden_size_per_layer_input": 16,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+    },
     "gpt2": {"num_key_value_heads": 4},
     "mistral": {"sliding_window": 12},
     "qwen2": {"tie_word_embeddings": True},

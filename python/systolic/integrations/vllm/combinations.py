@@ -20,6 +20,11 @@ def apply_defaults(config: Any) -> None:
     if scheduler.async_scheduling and (config.speculative_config or model.runner_type == "pooling"):
         logger.info("Scheduling is not asynchronous with speculation or pooling")
         scheduler.async_scheduling = False
+    attention, layers = config.attention_config, model.model_arch_config
+    # For heads of several sizes, as Gemma 4 has, vLLM has chosen Triton's attention. Ours takes any size.
+    if attention.backend and attention.backend.name == "TRITON_ATTN":
+        sizes = {layers[index].head_size for index in range(layers.total_num_hidden_layers)}
+        attention.backend = None if len(sizes) > 1 else attention.backend
     if model.is_multimodal_model:
         # vLLM imports the platform while it imports this.
         from vllm.config.multimodal import VideoDummyOptions
