@@ -40,7 +40,9 @@ PYTHON_LAYERS = [
     ),
     *(
         "integrations",
+        "integrations/vllm/kv_transfer",
         "integrations/vllm",
+        "integrations/verl",
         "integrations/sglang",
         "testing",
         "_torch_tpu",

@@ -73,7 +73,7 @@ def test_batches_of_tensors_that_are_on_the_device_stop_compiling():
 def test_a_sequence_sees_nothing_of_the_others():
     dense = random(2, 5, 2, 4)
     dense[0], dense[1, 0], dense[1, 4] = torch.nan, torch.inf, torch.nan
-    starts, lengths = torch.tensor([0, 1]).to("tpu"), torch.tensor([5, 3]).to("tpu")
+    starts, lengths = torch.tensor([0, 1]).to("tpu"), torch.tensor([4, 3]).to("tpu")
     x = torch.nested.narrow(dense.to("tpu"), 1, starts, lengths, layout=torch.jagged).transpose(1, 2)
     own = dense[1, 1:4].transpose(0, 1)
     assert_same(F.scaled_dot_product_attention(x, x, x).unbind()[1], F.scaled_dot_product_attention(own, own, own))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import os
 import re
 
 import pytest
@@ -13,12 +14,19 @@ from systolic.integrations._attention import PagedBatch, attend_within
 from systolic.integrations._serving import upload
 from systolic.integrations._steps import unpad_weights
 from systolic.recording import Recording
-from tests.support import assert_same, donors_in, moved, programs_in
+from tests.support import assert_same, donors_in, moved, programs_in, run_python
 from tests.tpu_text import text_for
 from tests.traffic import bytes_touched, whole_reads
 
 SILU = _experts.ACTIVATIONS["silu"]
-on_the_host = pytest.mark.skipif(torch.tpu.runtime() != "host", reason="it counts pages of the host's memory")
+on_the_host = pytest.mark.skipif("COUNTS_PAGES" not in os.environ, reason="runs within test_in_a_fresh_process")
+
+
+@pytest.mark.skipif(torch.tpu.runtime() != "host", reason="it counts pages of the host's memory")
+def test_in_a_fresh_process():
+    """In an old one, a heap that is scattered over huge pages would drown the counts."""
+    code = f"import sys, pytest; sys.exit(pytest.main([{__file__!r}, '-k', 'the_host_touches']))"
+    assert "skipped" not in run_python(code, {"COUNTS_PAGES": 1}).stdout
 
 
 @dataclasses.dataclass

@@ -14,7 +14,9 @@ from systolic.integrations._quantized_weights import Matrix
 Block = tuple[int | None, int | None]
 _PER_TENSOR, _PER_CHANNEL = (None, None), (1, None)
 _FLOAT8 = torch.float8_e4m3fn
-_OTHER_CHECKPOINT = "serve a checkpoint of FP8, or of 4-bit or 8-bit integers from compressed-tensors, AWQ or GPTQ"
+_OTHER_CHECKPOINT = (
+    "serve a copy in bfloat16 or FP8, or in 4-bit or 8-bit integers from compressed-tensors, AWQ or GPTQ"
+)
 
 # A layer's weight is stored as the tensors of these names, of which the first three hold codes.
 CODE_NAMES = ("weight", "weight_packed", "qweight")

@@ -12,8 +12,6 @@ from vllm.v1.kv_cache_interface import FullAttentionSpec, SlidingWindowSpec, rep
 
 from systolic.integrations._programs import Programs
 from systolic.integrations._serving import pieces
-from systolic.integrations.vllm import limits
-from systolic.integrations.vllm.caches import PagedCaches
 
 # The counts of pages that a launch moves.
 _BUCKETS = (4, 32)
@@ -34,13 +32,15 @@ def keeping_all_pages(specs: dict[str, Any]) -> dict[str, Any]:
 
 
 class Pages:
-    def __init__(self, config: Any, caches: PagedCaches) -> None:
+    def __init__(self, config: Any, caches: Any) -> None:
         model, group = config.model_config, get_tp_group()
         self._caches, self.layers = caches, list(caches.layers)
         self._head_count = 1 if model.use_mla else model.get_total_num_kv_heads()
         self.heads = self.heads_of(group.rank_in_group, group.world_size)
         if any(tensor.shape[_HEAD_AXIS] != len(self.heads) for tensor in caches.tensors):
-            raise limits.refusal("moving a cache whose layers differ in their heads", "leave out --kv-transfer-config")
+            raise ValueError(
+                "A cache whose layers differ in their heads cannot be moved; leave out --kv-transfer-config"
+            )
         self.model_digest = _digest(config)
         self._gather, self._scatter = Programs(_gather, caches.tensors), Programs(_scatter, caches.tensors)
 

@@ -6,7 +6,6 @@ from typing import Any
 from vllm.distributed import get_pp_group, get_tp_group
 from vllm.v1.outputs import AsyncModelRunnerOutput, KVConnectorOutput, ModelRunnerOutput
 
-from systolic.integrations.vllm.caches import PagedCaches
 from systolic.integrations.vllm.kv_transfer.connector import Orders
 from systolic.integrations.vllm.kv_transfer.pages import Pages
 from systolic.integrations.vllm.kv_transfer.receiver import Receiver
@@ -15,7 +14,7 @@ from systolic.integrations.vllm.kv_transfer.settings import Settings
 
 
 class Transfers:
-    def __init__(self, config: Any, caches: PagedCaches, rank: int) -> None:
+    def __init__(self, config: Any, caches: Any, rank: int) -> None:
         transfer, parallel, settings = config.kv_transfer_config, config.parallel_config, Settings.of(config)
         self.pages = Pages(config, caches)
         self._receiver = Receiver(self.pages, settings, config.scheduler_config.max_num_seqs)
