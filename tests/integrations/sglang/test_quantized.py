@@ -99,7 +99,7 @@ def test_an_unquantized_model_refuses_quantized_weights_and_keeps_its_own(tmp_pa
 def test_another_scheme_is_refused(tmp_path):
     load_plugins()
     save_quantized(tmp_path, (awq()[0] | {"version": "gemv"}, awq()[1]))
-    with pytest.raises(ValueError, match="'gemv'; serve a checkpoint of"):
+    with pytest.raises(ValueError, match="'gemv'; serve a copy in"):
         ModelConfig(str(tmp_path))
 
 

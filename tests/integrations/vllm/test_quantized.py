@@ -103,7 +103,7 @@ def test_two_ranks(tmp_path, kind, family, flags):
 @pytest.mark.parametrize(
     ("config", "options", "message"),
     [
-        (gptq(bits=2)[0], {}, "bits is 2; serve a checkpoint of"),
+        (gptq(bits=2)[0], {}, "bits is 2; serve a copy in"),
         (awq()[0], {"load_format": "dummy"}, "--load-format dummy"),
         (None, {"quantization": "fp8", "quantization_config": {"ignore": ["a"]}}, "give --quantization alone"),
     ],

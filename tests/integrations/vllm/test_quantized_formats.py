@@ -81,7 +81,7 @@ def with_weights(**changes):
     ("config", "name", "message"),
     [
         (None, "awq", "give --quantization fp8"),
-        ({"quant_method": "bitsandbytes"}, None, "bitsandbytes quantization; serve a checkpoint of"),
+        ({"quant_method": "bitsandbytes"}, None, "bitsandbytes quantization; serve a copy in"),
         (fp8()[0], "mxfp4", "leave out --quantization"),
         (awq()[0] | {"version": "GEMV"}, None, "'gemv'"),
         (gptq(bits=3)[0], None, "bits is 3"),
