@@ -7,6 +7,7 @@ the server.
 import argparse
 import collections
 import contextlib
+import importlib
 import json
 import random
 import sys
@@ -32,7 +33,6 @@ PATIENCE_SECONDS = 900
 @contextlib.contextmanager
 def vllm(model, clients, flags):
     """Yields the server's address, and a function that gives each rank's statistics."""
-    import tests.integrations.vllm  # noqa: F401 (for its environment)
     from benchmarks.vllm_server import serve
 
     sizes = f"--max-model-len={CONTEXT}", f"--max-num-seqs={clients}", f"--num-gpu-blocks-override={CACHE_TOKENS // 16}"
@@ -151,6 +151,8 @@ def faults_between(warm, settled, last):
 
 def run(server, model=CHAT_MODEL, seconds=600, client_count=64, flags=()):
     """Returns the counts of requests, and what went wrong. Memory is measured from the end of the first fifth."""
+    # It prepares the environment, which in SGLang's case Transformers needs too.
+    importlib.import_module(f"tests.integrations.{server}")
     tokenizer = AutoTokenizer.from_pretrained(model)
     cases, states = cases_for(model, tokenizer), []
     limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
