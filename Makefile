@@ -2,10 +2,15 @@
 
 VENV ?= .venv
 PYTHON ?= python3
+# Those that `make wheel` builds for.
+PYTHONS ?= $(PYTHON)
+# The version of torch for a framework's environment: make integration-vllm TORCH=2.15
+TORCH ?= $(USUAL_TORCH)
 JOBS ?= $(shell nproc)
 # Passed on to the demo, pytest, ctest, the benchmarks or the sweep: make bench ARGS=small_op
 ARGS ?=
 
+USUAL_TORCH := 2.13
 override VENV := $(abspath $(VENV))
 export PATH := $(VENV)/bin:$(PATH)
 export PYTHONPATH := $(CURDIR)/python
@@ -21,6 +26,7 @@ PIP_INSTALL := $(BIN)/python -m pip install --quiet
 INSTALLED := $(VENV)/installed/$(firstword $(shell cksum pyproject.toml))
 # The lock lets two builds of one tree overlap safely.
 COMPILE := flock build/extension $(BIN)/cmake --build build/extension --parallel $(JOBS) --target install
+TORCH_DOWNLOADS := SYSTOLIC_TORCH_DOWNLOADS=$(CURDIR)/build/torch
 ADDRESS := address,undefined
 METADATA_ONLY := --no-build-isolation --no-deps -C wheel.cmake=false -C 'wheel.exclude=systolic/*'
 # Only an environment that has a library can tell whether the targets of its patches have moved.
@@ -29,7 +35,7 @@ C_FILES := $(shell find src tests -name '*.c')
 CXX_FILES := $(shell find src -name '*.cpp')
 HEADERS := $(shell find src tests -name '*.h')
 
-.PHONY: demo test prepare bench gpu-check gpu-kit peers wheel $(SWEEPS) integrations build libtpu libtpu-if-offered format lint types test-c test-python test-slow test-install clean
+.PHONY: demo test prepare bench gpu-check gpu-kit peers wheel $(SWEEPS) integrations shim build libtpu libtpu-if-offered format lint types test-c test-python test-slow test-install test-wheel clean
 .NOTPARALLEL:
 
 demo: export TORCH_TPU_CHECK_TARGET ?= h100
@@ -63,11 +69,17 @@ peers:
 	  absl-py frozendict immutabledict portpicker pyzmq && bin/pip install --quiet --no-deps torch-tpu==0.2.0 && touch installed
 	cd build/peers/torch_xla && bin/pip install --quiet torch==2.9.0 torch-xla==2.9.0 transformers==5.27.1 && touch installed
 
-# auditwheel tags it with the oldest glibc that it runs on. PyTorch's libraries come with PyTorch.
-wheel: $(INSTALLED)-wheel
-	rm -rf build/wheel
-	$(BIN)/python -m pip wheel --quiet --no-build-isolation --no-deps --wheel-dir build/wheel .
-	$(BIN)/auditwheel repair --exclude 'libtorch*' --exclude libc10.so --wheel-dir dist build/wheel/*.whl
+# One wheel for each Python, with a shim for each version of torch. auditwheel tags it with the oldest glibc that it runs on.
+wheel: export SYSTOLIC_TORCH_VERSIONS ?= all
+wheel:
+	rm -f build/wheel/*/*.whl
+	for python in $(PYTHONS); do \
+	  tree=$(CURDIR)/build/wheel/$$($$python -c 'import sys; print(sys.implementation.cache_tag)') && \
+	  $$python -m venv $$tree && $$tree/bin/pip install --quiet 'pip>=25.1' && $$tree/bin/pip install --quiet --group wheel && \
+	  PATH=$$tree/bin:$$PATH CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $$tree/bin/pip wheel --quiet --no-build-isolation --no-deps \
+	    -C "build-dir=$$tree/objects/$$SYSTOLIC_TORCH_VERSIONS" -C cmake.define.$(TORCH_DOWNLOADS) --wheel-dir $$tree . && \
+	  PATH=$$tree/bin:$$PATH auditwheel repair --exclude 'libtorch*' --exclude libc10.so --wheel-dir dist $$tree/*.whl || exit; \
+	done
 
 conformance: $(INSTALLED)-dev build
 	$(BIN)/python -m tests.opinfo --dtypes f32,bf16,i64,bool,c64,errors --max-samples 0 \
@@ -118,8 +130,16 @@ sanitize: $(INSTALLED)-dev
 
 integrations: $(INTEGRATIONS)
 
-$(INTEGRATIONS): integration-%: build build/integrations/%/installed
-	build/integrations/$*/bin/python -m pytest tests/integrations/$* $(PATCH_TARGETS) $(ARGS)
+$(INTEGRATIONS): integration-%: build shim build/integrations/torch-$(TORCH)/%/installed
+	build/integrations/torch-$(TORCH)/$*/bin/python -m pytest tests/integrations/$* $(PATCH_TARGETS) $(ARGS)
+
+# Adds the shim for another version of torch than the environment's.
+shim: build
+ifneq ($(TORCH),$(USUAL_TORCH))
+	SYSTOLIC_TORCH_VERSIONS=$(TORCH) $(CONFIGURE) -B build/shim-$(TORCH) -D$(TORCH_DOWNLOADS)
+	$(BIN)/cmake --build build/shim-$(TORCH) --parallel $(JOBS) --target torch-$(TORCH)
+	$(BIN)/cmake --install build/shim-$(TORCH) --component shims --prefix python
+endif
 
 # Builds the extension into this tree's python/systolic.
 build: build/extension/build.ninja
@@ -146,7 +166,7 @@ lint: $(INSTALLED)-dev build/extension/build.ninja build/c-tests/build.ninja
 	$(BIN)/ruff format --check
 	@for tree in build/c-tests build/extension; do $(BIN)/ninja --quiet -C $$tree build.ninja; done
 	@echo $(C_FILES) | $(TIDY) build/c-tests
-	@echo build/extension/CMakeFiles/_C.dir/Unity/*.cxx | $(TIDY) build/extension
+	@echo build/extension/CMakeFiles/torch-*.dir/Unity/*.cxx | $(TIDY) build/extension
 
 types: $(INSTALLED)-dev build
 	$(BIN)/mypy
@@ -162,10 +182,13 @@ test-slow: $(INSTALLED)-dev libtpu-if-offered build
 	$(BIN)/python -m pytest --numprocesses $(JOBS) --dist worksteal -m slow $(ARGS)
 
 test-install:
-	PYTHON=$(PYTHON) tests/install.sh $(ARGS)
+	PYTHON=$(PYTHON) tests/install.sh
+
+test-wheel: wheel build
+	PYTHON=$(PYTHON) JOBS=$(JOBS) tests/install.sh $(or $(ARGS),2.11.0 2.12.1 2.13.0 2.14.1 2.15.0)
 
 clean:
-	rm -rf build dist python/systolic/_C.*.so python/systolic/_build_info.py python/systolic/systolic-check-worker
+	rm -rf build dist python/systolic/_native
 
 CONFIGURE := $(BIN)/cmake -S . -G Ninja --log-level=WARNING -DPython_EXECUTABLE=$(BIN)/python
 
@@ -179,7 +202,7 @@ build/c-tests/build.ninja: | $(INSTALLED)-dev
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-$(addprefix $(INSTALLED)-,build demo bench dev libtpu ecosystem fuzz wheel): $(INSTALLED)-%: | $(BIN)/python
+$(addprefix $(INSTALLED)-,build demo bench dev libtpu ecosystem fuzz): $(INSTALLED)-%: | $(BIN)/python
 	$(PIP_INSTALL) 'pip>=25.1'
 	$(PIP_INSTALL) --group $*
 	@mkdir -p $(@D) && touch $@
@@ -197,13 +220,15 @@ $(INSTALLED)-entry-point: | $(INSTALLED)-build python/systolic/_autoload.py
 	  test -d "$$(cat $$pth 2>/dev/null)" || echo $(CURDIR)/python > $$pth
 	touch $@
 
-# Each framework has an environment of its own. A package that would bring CUDA with it is listed apart.
+# Each framework has an environment of its own. A package that would bring CUDA with it is listed apart. The lists for
+# another version of torch are in a folder of that name.
+LISTS = tests/integrations/$*$(if $(filter-out $(USUAL_TORCH),$(TORCH)),/torch-$(TORCH))
 .SECONDEXPANSION:
-build/integrations/%/installed: $$(wildcard tests/integrations/$$*/requirements*.txt) pyproject.toml | $(INSTALLED)-build
+build/integrations/torch-$(TORCH)/%/installed: $$(LISTS)/requirements.txt $$(wildcard $$(LISTS)/requirements-*.txt) pyproject.toml | $(INSTALLED)-build
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet 'pip>=25.1'
-	$(@D)/bin/python -m pip install --quiet --group integration -r tests/integrations/$*/requirements.txt
+	$(@D)/bin/python -m pip install --quiet torch==$(TORCH).0 --group integration -r $<
 	$(foreach list,$(filter %-no-deps.txt,$^),$(@D)/bin/python -m pip install --quiet --no-deps -r $(list))
-	$(BIN)/python -m pip wheel --quiet $(METADATA_ONLY) --wheel-dir $(@D) .
+	rm -f $(@D)/systolic-*.whl && $(BIN)/python -m pip wheel --quiet $(METADATA_ONLY) --wheel-dir $(@D) .
 	$(@D)/bin/python -m pip install --quiet --no-deps --force-reinstall $(@D)/systolic-*.whl
 	touch $@

@@ -1,4 +1,4 @@
-# The module systolic._C, and the files installed beside it.
+# The folder systolic/_native: the core, the worker, and the module systolic._C for each version of torch.
 
 enable_language(CXX)
 set(CMAKE_CXX_STANDARD 20)
@@ -10,33 +10,55 @@ set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 # PyTorch's inline functions must agree with its libraries, which are built with NDEBUG.
 set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 
+set(native systolic/_native)
+set(exports LINKER:--version-script=${CMAKE_CURRENT_LIST_DIR}/exports.map)
+
+# The shims share one copy of the core.
+add_custom_command(OUTPUT core.options shim.options DEPENDS core cmake/core_symbols.cmake
+  COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM} -DCORE=$<TARGET_FILE:core> -P ${CMAKE_CURRENT_LIST_DIR}/core_symbols.cmake)
+add_library(systolic SHARED $<TARGET_OBJECTS:core> core.options)
+set_target_properties(systolic PROPERTIES LINK_DEPENDS ${PROJECT_BINARY_DIR}/core.options)
+target_include_directories(systolic INTERFACE $<TARGET_PROPERTY:core,INTERFACE_INCLUDE_DIRECTORIES>)
+target_include_directories(systolic SYSTEM INTERFACE ${HOST_PLUGIN_DIR}/include)
+target_compile_definitions(systolic INTERFACE _GNU_SOURCE)
+target_link_libraries(systolic PRIVATE Threads::Threads ${CMAKE_DL_LIBS} m)
+target_link_options(systolic PRIVATE ${exports} LINKER:@core.options INTERFACE ${exports} LINKER:@shim.options)
+install(TARGETS systolic systolic-check-worker DESTINATION ${native} COMPONENT core)
+
 # find_package(Torch) would demand a CUDA toolkit wherever torch is a CUDA build.
-ask_build_environment(torch TORCH_DIR)
-ask_build_environment(--torch-version TORCH_VERSION)
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${TORCH_DIR}/version.py)
+set(SYSTOLIC_TORCH_DOWNLOADS ${PROJECT_BINARY_DIR}/torch CACHE PATH "Where to keep the versions of torch that are downloaded")
+if(NOT SYSTOLIC_TORCH_DIRS)
+  ask_build_environment("--torch;${SYSTOLIC_TORCH_DOWNLOADS}" found)
+  set(SYSTOLIC_TORCH_DIRS "${found}" CACHE STRING "The folders of the torch packages to build a shim for" FORCE)
+endif()
+# Most of the time goes to PyTorch's headers, which files that are compiled together read once. Several shims keep the
+# cores busy without being split.
+list(LENGTH SYSTOLIC_TORCH_DIRS shim_count)
+if(shim_count EQUAL 1)
+  set(CMAKE_UNITY_BUILD_BATCH_SIZE 8)
+else()
+  set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
+endif()
 
 file(GLOB shim_sources CONFIGURE_DEPENDS src/shim/*.cpp)
-Python_add_library(_C MODULE WITH_SOABI ${shim_sources})
-# Most of the time goes to PyTorch's headers, which files that are compiled together read once.
-set_target_properties(_C PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 8)
-target_include_directories(_C SYSTEM PRIVATE
-  ${TORCH_DIR}/include ${TORCH_DIR}/include/kineto ${TORCH_DIR}/include/torch/csrc/api/include)
-target_compile_definitions(_C PRIVATE USE_KINETO FMT_HEADER_ONLY)
-target_link_directories(_C PRIVATE ${TORCH_DIR}/lib)
-target_link_libraries(_C PRIVATE core c10 torch_cpu torch_python)
-target_link_options(_C PRIVATE LINKER:--version-script=${CMAKE_CURRENT_LIST_DIR}/exports.map)
-# An installed package lies beside torch; one built in a checkout does not.
-if(SKBUILD)
-  set(torch_libraries $ORIGIN/../torch/lib)
-else()
-  set(torch_libraries ${TORCH_DIR}/lib)
-endif()
-set_target_properties(_C PROPERTIES INSTALL_RPATH ${torch_libraries} BUILD_WITH_INSTALL_RPATH ON)
+foreach(torch IN LISTS SYSTOLIC_TORCH_DIRS)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${torch}/version.py)
+  file(STRINGS ${torch}/version.py version REGEX "^__version__")
+  string(REGEX MATCH "[0-9]+\\.[0-9]+" version "${version}")
+  set(shim torch-${version})
 
-configure_file(cmake/_build_info.py.in _build_info.py @ONLY)
-
-install(TARGETS _C systolic-check-worker DESTINATION systolic)
-install(FILES ${PROJECT_BINARY_DIR}/_build_info.py DESTINATION systolic)
+  Python_add_library(${shim} MODULE WITH_SOABI ${shim_sources})
+  target_include_directories(${shim} SYSTEM PRIVATE
+    ${torch}/include ${torch}/include/kineto ${torch}/include/torch/csrc/api/include)
+  target_compile_definitions(${shim} PRIVATE USE_KINETO FMT_HEADER_ONLY)
+  target_compile_options(${shim} PRIVATE -fno-plt)
+  target_link_directories(${shim} PRIVATE ${torch}/lib)
+  target_link_libraries(${shim} PRIVATE systolic c10 torch_cpu torch_python)
+  # PyTorch's libraries need no path: torch has loaded them by the time that it picks a shim.
+  set_target_properties(${shim} PROPERTIES OUTPUT_NAME _C LIBRARY_OUTPUT_DIRECTORY ${shim} UNITY_BUILD ON
+                                           INSTALL_RPATH $ORIGIN/.. BUILD_WITH_INSTALL_RPATH ON)
+  install(TARGETS ${shim} DESTINATION ${native}/${shim} COMPONENT shims)
+endforeach()
 
 # What the tests load in the place of an accelerator's plugin, and of NVIDIA's libraries.
 if(NOT SKBUILD)
@@ -46,7 +68,6 @@ if(NOT SKBUILD)
   target_include_directories(strict_plugin SYSTEM PRIVATE ${HOST_PLUGIN_DIR}/include ${JAXLIB_DIR}/include)
   target_include_directories(strict_plugin PRIVATE src)
   target_link_libraries(strict_plugin PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
-  set_target_properties(strict_plugin PROPERTIES OUTPUT_NAME tpu-strict)
+  set_target_properties(strict_plugin PROPERTIES OUTPUT_NAME tpu-strict C_VISIBILITY_PRESET hidden)
   add_library(fake_nvidia MODULE tests/fake_nvidia.c)
-  set_target_properties(fake_nvidia PROPERTIES C_VISIBILITY_PRESET default)
 endif()

@@ -1,6 +1,7 @@
 #!/bin/sh
-# Installs the committed tree in each supported way, into a fresh environment, and uses it from outside the checkout.
-# With arguments, it instead builds against each of those versions of torch.
+# Installs Systolic in fresh environments, and uses it from outside the checkout.
+#   tests/install.sh               the committed tree, from a folder and from a git URL
+#   tests/install.sh VERSION...    the wheel in dist beside each of those versions of torch, with the quick tests
 set -eu
 unset PYTHONPATH
 
@@ -9,44 +10,58 @@ scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 cd "$scratch"
 git clone --quiet "$checkout" source
+export TORCH_TPU_CACHE_DIR="$scratch/cache"
 
+# The arguments are what the user had before.
 fresh_environment() {
   rm -rf venv
   "${PYTHON:-python3}" -m venv venv
+  venv/bin/pip install --quiet 'pip>=25.1' "$@"
+}
+
+torch_version() {
+  venv/bin/pip list --format freeze | grep '^torch==' || true
 }
 
 install_and_use() {
-  echo "== pip install $*"
-  venv/bin/pip install --quiet "$@"
-  TORCH_TPU_PLATFORM=host TORCH_TPU_CACHE_DIR="$scratch/cache" venv/bin/python - <<'PYTHON'
+  before=$(torch_version)
+  echo "== pip install $1, beside ${before:-no torch}"
+  venv/bin/pip install --quiet "$1"
+  test -z "$before" || test "$before" = "$(torch_version)"
+  venv/bin/python -m systolic doctor
+  TORCH_TPU_PLATFORM=host venv/bin/python - <<'PYTHON'
 import os
 import sys
-from pathlib import Path
 
 import torch_tpu  # before torch, which needs the wheel's .pth file
 import torch
+from systolic import _shims
 
 assert torch.accelerator.current_accelerator().type == "tpu"
-assert (torch.arange(3.0).to("tpu") * 2).tolist() == [0, 2, 4]
-x = torch.ones(3, device="tpu", requires_grad=True)
-torch.compile(lambda x: (x * x).sum())(x).backward()
-assert x.grad.tolist() == [2, 2, 2]
-package = Path(sys.modules["systolic"].__file__).parent
-assert package.is_relative_to(sys.prefix), package
-assert os.access(package / "systolic-check-worker", os.X_OK)
+assert _shims.NATIVE.is_relative_to(sys.prefix), _shims.NATIVE
+assert os.access(_shims.WORKER, os.X_OK)
 PYTHON
 }
 
-for version in "$@"; do
-  fresh_environment
-  venv/bin/pip install --quiet "torch==$version" scikit-build-core xla-cpu-pjrt jaxlib
-  install_and_use --no-build-isolation ./source
-done
 if [ $# -eq 0 ]; then
-  make -C source wheel
-  for origin in ./source "git+file://$scratch/source" source/dist/systolic-*manylinux*.whl; do
-    fresh_environment
-    install_and_use "$origin"
-  done
+  fresh_environment torch==2.14.1
+  install_and_use ./source
+  fresh_environment
+  install_and_use "git+file://$scratch/source"
+  venv/bin/pip install --quiet --group source/pyproject.toml:demo
+  venv/bin/python source/examples/finetune_gpt2.py
 fi
+
+# The tests find only the installed package, and of the checkout's build the stand-ins for other makers' libraries.
+rm -r source/python
+mkdir -p source/build/extension
+failed=
+for version in "$@"; do
+  cp "$checkout"/build/extension/libtpu-strict.so "$checkout"/build/extension/libfake_nvidia.so source/build/extension
+  fresh_environment "torch==$version"
+  install_and_use "$(ls "$checkout"/dist/systolic-*-"$(venv/bin/python -c 'import sys; print("cp%d%d" % sys.version_info[:2])')"-*.whl)"
+  venv/bin/pip install --quiet --group source/pyproject.toml:test
+  (cd source && ../venv/bin/python -m pytest --numprocesses "${JOBS:-auto}" --dist worksteal -m 'not slow') || failed="$failed $version"
+done
+test -z "$failed" || { echo "Tests failed with torch$failed." && exit 1; }
 echo "Every installation works."

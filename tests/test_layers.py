@@ -4,13 +4,14 @@ import ast
 import graphlib
 import re
 import subprocess
+from pathlib import Path
 
 import pytest
 
-from systolic import _C
+from systolic import _C, _shims
 from tests import ROOT
 
-SOURCE, PACKAGE = ROOT / "src", ROOT / "python/systolic"
+SOURCE, PACKAGE = ROOT / "src", Path(_shims.__file__).parent
 
 
 def within(folder, names):
@@ -26,7 +27,7 @@ C_LAYERS = [
 ]
 # The modules at the top of the package each have a place of their own.
 PYTHON_LAYERS = [
-    *("__init__", "_build_info", "_C", "_base", "_diagnostics", "_runtime", "_distributed", "recording", "_compile"),
+    *("__init__", "_shims", "_C", "_base", "_diagnostics", "_runtime", "_distributed", "recording", "_compile"),
     *(
         "_offline",
         "tpu/distributed",
@@ -131,3 +132,8 @@ def test_no_layer_calls_upward_without_an_include():
 def test_the_module_exports_its_entry_point_alone():
     listed = subprocess.check_output(["nm", "--dynamic", "--defined-only", _C.__file__], text=True)
     assert [line.split()[-1] for line in listed.splitlines()] == ["PyInit__C"]
+
+
+def test_no_other_library_can_take_the_calls_to_the_core():
+    offered = subprocess.check_output(["nm", "--dynamic", "--defined-only", _shims.CORE], text=True)
+    assert {line.split()[-1][:7] for line in offered.splitlines()} == {"__wrap_"}

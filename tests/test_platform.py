@@ -10,6 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 
+import systolic
 from systolic import _C
 from systolic._base import env
 from systolic._runtime import hardware, plugins, selection
@@ -124,7 +125,7 @@ def test_each_row_of_the_table_can_be_chosen():
 def test_code_asks_for_capabilities_and_not_names():
     names = "|".join(_C.PLATFORMS)
     comparison = re.compile(rf'(kind|runtime\(\)|platform(\(\))?\.name) [!=]= "({names})"|strcmp\(.*"({names}|cpu)"')
-    sources = [*(ROOT / "src").rglob("*.c*"), *(ROOT / "python").rglob("*.py")]
+    sources = [*(ROOT / "src").rglob("*.c*"), *Path(systolic.__file__).parent.rglob("*.py")]
     # TorchTPU is looked for before the table can be loaded.
     assert [path.name for path in sources if comparison.search(path.read_text())] == ["_autoload.py"]
 

@@ -76,19 +76,26 @@ def test_a_bad_setting_is_named_at_the_first_use(variable, value):
     assert value in message
 
 
-def test_another_torch_version_gives_one_message():
-    result = run_python(
-        """
-        import systolic._build_info
+@pytest.fixture
+def other_shims(tmp_path):
+    """A script's first line, after which the installation seems to be for two other versions of torch."""
+    for version in ("1.8", "1.9"):
+        (tmp_path / f"torch-{version}").mkdir()
+    return f"import pathlib, systolic._shims; systolic._shims.NATIVE = pathlib.Path({str(tmp_path)!r})\n"
 
-        systolic._build_info.TORCH_VERSION = "1.9.0"
-        import torch
 
-        assert not hasattr(torch, "tpu") and torch.ones(2).sum() == 2
-        """
-    )
-    assert result.stderr.count("built for torch 1.9.0") == 1
-    assert "pip install torch==1.9.0" in result.stderr
+def test_an_unknown_torch_gives_one_message_and_still_works(other_shims):
+    result = run_python(other_shims + "import torch; assert not hasattr(torch, 'tpu') and torch.ones(2).sum() == 2")
+    assert result.stderr.count("built for torch 1.8, 1.9, but torch 2.") == 1
+    assert "pip install 'torch==1.9.*'" in result.stderr
+
+
+@pytest.mark.parametrize("command", ["doctor", "ops", "check none"])
+def test_commands_give_that_message_once(command, other_shims):
+    result = run_python(f"{other_shims}from systolic import cli; exit(cli.main({command.split()}))", check=False)
+    assert result.returncode == 1
+    assert (result.stdout + result.stderr).count("built for torch 1.8, 1.9") == 1
+    assert "Traceback" not in result.stderr
 
 
 @pytest.mark.parametrize("module", ["systolic.testing", "systolic.recording", "systolic.tpu"])

@@ -3,8 +3,10 @@
 import sys
 import warnings
 
-from systolic import _torch_tpu
+from systolic import _shims, _torch_tpu
 from systolic._runtime import selection
+
+WARNING = 'Systolic did not register the device "tpu"'
 
 
 def autoload() -> None:
@@ -14,13 +16,14 @@ def autoload() -> None:
         if choice is not None:
             register(choice)
     except Exception as error:
-        warnings.warn(f'Systolic did not register the device "tpu": {error}', RuntimeWarning, stacklevel=1)
+        warnings.warn(f"{WARNING}: {error}", RuntimeWarning, stacklevel=1)
 
 
 def register(choice: selection.Choice) -> None:
     """Raises RuntimeError, with the fix, if this installation cannot."""
     _check_rival(choice)
-    _check_torch()
+    _shims.select()
+    _check_backend_is_free()
     from systolic import _registration
 
     _registration.register(choice)
@@ -36,18 +39,8 @@ def _check_rival(choice: selection.Choice) -> None:
         )
 
 
-def _check_torch() -> None:
-    from systolic._build_info import TORCH_VERSION
-
-    torch = sys.modules["torch"]
-    installed = str(torch.__version__)
-    if installed.split(".")[:2] != TORCH_VERSION.split(".")[:2]:
-        raise RuntimeError(
-            f"it was built for torch {TORCH_VERSION}, but torch {installed} is installed. Run "
-            f"`pip install torch=={TORCH_VERSION}`, or rebuild Systolic from its source with "
-            "`pip install --no-build-isolation .`"
-        )
-    taken = torch._C._get_privateuse1_backend_name()
+def _check_backend_is_free() -> None:
+    taken = sys.modules["torch"]._C._get_privateuse1_backend_name()
     if taken != "privateuseone":
         raise RuntimeError(
             f'PyTorch has room for one outside backend, and "{taken}" came first. Uninstall that one, or set '

@@ -19,7 +19,7 @@ from torch._inductor.output_code import OutputCode
 from torch.fx import GraphModule
 from torch.utils.checkpoint import CheckpointPolicy
 
-from systolic import _C
+from systolic import _C, _shims
 from systolic._base import versions
 from systolic._compile import collectives, graph_program, view_inverses
 from systolic._compile.settings import Settings, uses_device
@@ -149,7 +149,7 @@ def _cache_tag() -> str:
 @functools.cache
 def _identity() -> str:
     """Changes with the code that writes and reads graph programs, or that steers the tracer."""
-    digest = hashlib.sha256(str(Path(_C.__file__).stat().st_size).encode())
+    digest = hashlib.sha256(str([Path(each).stat().st_size for each in (_C.__file__, _shims.CORE)]).encode())
     here = Path(__file__).parent
     for path in (*sorted(here.glob("*.py")), *sorted(here.with_name("_patches").glob("*.py")), Path(versions.__file__)):
         digest.update(path.read_bytes())

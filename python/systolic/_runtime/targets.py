@@ -2,9 +2,8 @@
 
 import functools
 import os
-from pathlib import Path
 
-from systolic import _C
+from systolic import _C, _shims
 from systolic._base import env
 from systolic._runtime import cuda, libtpu, plugins, startup
 
@@ -44,7 +43,6 @@ def _set_compiler(name: str) -> None:
     need = f"A program is to be compiled for {platform.hardware}"
     plugin = plugins.find(platform, need, is_runtime=platform is startup.platform())
     libtpu.check_version(plugin)
-    worker = str(Path(_C.__file__).with_name("systolic-check-worker"))
     toolkit = cuda.toolkit() if platform.needs_cuda else None
     slice_flags = libtpu.with_slice_flags(os.environ.get("LIBTPU_INIT_ARGS", ""))
-    _C.set_offline_compiler(platform, worker, plugin, toolkit, slice_flags)
+    _C.set_offline_compiler(platform, str(_shims.WORKER), plugin, toolkit, slice_flags)

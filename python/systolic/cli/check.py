@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from systolic._base.units import flops_text, size_text, table_text, time_text
+from systolic.cli import device
 
 if TYPE_CHECKING:
     from systolic.tpu.offline import Report
@@ -47,6 +48,7 @@ def _dtype_name(text: str) -> str:
 def run(arguments: argparse.Namespace) -> None:
     # A TPU or GPU that this machine may have is left to others.
     os.environ["TORCH_TPU_PLATFORM"] = "host"
+    device.register()
     import torch
 
     from systolic._offline import compile_report, jobs, tracing, workloads

@@ -9,8 +9,8 @@ import time
 from collections.abc import Callable, Iterable
 
 from systolic._base.units import size_text, time_text
-from systolic._runtime import hardware, selection
-from systolic.cli import cache
+from systolic._runtime import hardware
+from systolic.cli import cache, device
 
 _PACKAGES = ("systolic", "torch", "xla-cpu-pjrt", "libtpu", "jax-cuda13-pjrt", "torch-tpu", "jax", "transformers")
 _OURS = ("TORCH_TPU_", "TPU_", "LIBTPU_", "XLA_FLAGS", "MEGASCALE_", "CUDA_VISIBLE_DEVICES", "CUDA_HOME")
@@ -84,18 +84,7 @@ def _variables() -> list[str]:
 def _runtime_facts() -> Iterable[str]:
     tpus = hardware.find_tpus()
     yield f"{'TPU devices':<15}{f'{len(tpus)} of {tpus[0].name}' if tpus else 'none'}"
-    choice = selection.choose()
-    if choice is None:
-        raise RuntimeError(
-            'the device "tpu" is not registered, because TORCH_TPU_PLATFORM is off or this machine has a CUDA GPU and '
-            "no TPU. Set TORCH_TPU_PLATFORM to host or cuda"
-        )
-    import torch
-
-    from systolic import _autoload
-
-    if not hasattr(torch, "tpu"):
-        _autoload.register(choice)  # which raises the reason
+    choice = device.register()
     from systolic import tpu
     from systolic._runtime import startup
 

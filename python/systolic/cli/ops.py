@@ -4,17 +4,17 @@ import argparse
 import collections
 import fnmatch
 
+from systolic.cli import device
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("patterns", nargs="*", default=["*"], help="names or globs, such as 'linalg_*'")
 
 
 def run(arguments: argparse.Namespace) -> None:
-    # Only this command needs torch, which is slow to import.
+    device.register()
     import torch
 
-    if not hasattr(torch, "tpu"):
-        raise ValueError('the device "tpu" is not registered; set TORCH_TPU_PLATFORM=host')
     overloads = collections.defaultdict(list)
     for registration in sorted(torch._C._dispatch_get_registrations_for_dispatch_key("PrivateUse1")):
         name, _, overload = registration.removeprefix("aten::").partition(".")
