@@ -60,7 +60,7 @@ def _ranks_would_train_alone() -> str | None:
     return "Each rank would train alone" if int(os.environ.get("WORLD_SIZE", "1")) > 1 else None
 
 
-_TORCH = "torch 2.11 to 2.14"
+_TORCH = "torch 2.11 to 2.15"
 _C10D = "torch.distributed.distributed_c10d"
 
 _OF_PYTORCH = (
@@ -365,7 +365,7 @@ _OF_PYTORCH = (
         "process_groups:add_windows",
         (f"{_C10D}:ProcessGroup",),
         "A group's new_window and supports_window must find the device's windows",
-        "torch 2.14",
+        "torch from 2.14",
         When.ACCELERATOR,
         is_needed=lambda: hasattr(torch.distributed, "_new_window"),
     ),
