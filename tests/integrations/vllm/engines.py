@@ -16,6 +16,8 @@ from tests.support import counted, donors_in
 def engine(model, **options):
     options = {
         "dtype": "float32",
+        # vLLM's default, which is 64 in 0.36, would leave most of these prompts within one page.
+        "block_size": 16,
         "max_num_seqs": 8,
         "max_num_batched_tokens": 32,
         "skip_tokenizer_init": True,

@@ -70,6 +70,8 @@ def test_a_step_of_several_launches_with_shared_prefixes(tmp_path):
         ({"speculative_config": {"method": "ngram_gpu", "num_speculative_tokens": 2}}, "speculation by ngram_gpu"),
         ({"cpu_offload_gb": 1}, "offloading weights"),
         ({"enable_prompt_embeds": True}, "embeddings as prompts"),
+        ({"enable_batch_sharded_sampling": True, "tensor_parallel_size": 2}, "sampling divided"),
+        ({"enable_dbo": True}, "overlapping microbatches"),
     ],
     ids=lambda each: next(iter(each)) if isinstance(each, dict) else "",
 )

@@ -44,6 +44,7 @@ def serve_with_connector(folder, role, *flags, policy="fail", **settings):
         "--skip-tokenizer-init",
         "--max-num-seqs=8",
         "--max-num-batched-tokens=64",
+        f"--block-size={PAGE}",
         f"--num-gpu-blocks-override={PAGE_COUNT}",
         '--compilation-config={"compile_sizes": [16]}',
         f"--kv-transfer-config={json.dumps(transfer | {'kv_connector_extra_config': settings})}",

@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from vllm.lora.request import LoRARequest
 
 from benchmarks.vllm_server import Server, serve
+from systolic.integrations.vllm import versions
 from tests.integrations.quantized import awq, save_quantized
 from tests.integrations.vllm.engines import checked_for_h100, complete, metric, tokens_of, warm_engine
 from tests.integrations.vllm.models import CHAT_MODEL, greedy, logprobs, random_prompts, save_mixture, save_tiny
@@ -22,6 +23,8 @@ KINDS = {
     "ends": {"r": 4, "target_modules": ["embed_tokens", "lm_head", "o_proj"]},
 }
 OPTIONS = {"enable_lora": True, "max_loras": 2, "max_lora_rank": 8}
+# vLLM 0.36 adapts the embeddings and the head only if it is asked to, and then gives no logprobs of a prompt.
+WITH_ENDS = OPTIONS | ({} if versions.IS_OLDER else {"enable_lora_embedding_modules": True})
 
 
 def save_adapter(model, folder, seed=0, spread=0.1, **options):
@@ -61,19 +64,12 @@ def expected_of(models, prompts, count):
 def test_adapters_share_batches_and_take_turns_in_the_slots(folder, models):
     names, prompts, expected = expected_of(models, random_prompts(3, 40, 21), 12)
     adapters = [request_for(folder, name) for name in names]
-    with checked_for_h100(), warm_engine(folder / "base", **OPTIONS) as llm:
+    with checked_for_h100(), warm_engine(folder / "base", **WITH_ENDS) as llm:
         core = llm.llm_engine
         assert tokens_of(complete(llm, prompts, 12, adapters=adapters)) == expected
         assert len(core.list_loras()) == 2
         # Now their prefixes are cached, each under its own adapter.
         assert tokens_of(complete(llm, prompts[::-1], 12, adapters=adapters[::-1])) == expected[::-1]
-
-        for name, output in zip(
-            models, complete(llm, prompts[4:8], 1, [{"prompt_logprobs": 0}] * 4, adapters[4:8]), strict=True
-        ):
-            prompt = output.prompt_token_ids
-            scores = [row[token].logprob for row, token in zip(output.prompt_logprobs[1:], prompt[1:], strict=True)]
-            assert scores == pytest.approx(logprobs(models[name], prompt)[range(39), prompt[1:]].tolist(), abs=1e-3)
 
         other = save_adapter(models["base"], folder / "other", seed=1, **KINDS["some"])
         core.add_lora(adapters[1])
@@ -90,10 +86,23 @@ def test_adapters_share_batches_and_take_turns_in_the_slots(folder, models):
         assert tokens_of(complete(llm, prompts[:4], 12, adapters=adapters[:4])) == expected[:4]
 
 
+def test_prompts_are_scored_with_their_adapters(folder, models):
+    names, (prompt,) = [name for name in models if versions.IS_OLDER or name != "ends"], random_prompts(40)
+    options, adapters = [{"prompt_logprobs": 0}] * len(names), [request_for(folder, name) for name in names]
+    with warm_engine(folder / "base", **OPTIONS) as llm:
+        outputs = complete(llm, [prompt] * len(names), 1, options, adapters)
+        if "ends" not in names:
+            with pytest.raises(ValueError, match="give --enable-lora-embedding-modules"):
+                llm.llm_engine.add_lora(request_for(folder, "ends"))
+    for name, output in zip(names, outputs, strict=True):
+        scores = [row[token].logprob for row, token in zip(output.prompt_logprobs[1:], prompt[1:], strict=True)]
+        assert scores == pytest.approx(logprobs(models[name], prompt)[range(39), prompt[1:]].tolist(), abs=1e-3)
+
+
 def test_adapters_with_a_draft_model_that_has_none(folder, models):
     names, prompts, expected = expected_of(models, random_prompts(9), 12)
     speculation = {"method": "draft_model", "model": str(folder / "base"), "num_speculative_tokens": 2}
-    with warm_engine(folder / "base", speculative_config=speculation, disable_log_stats=False, **OPTIONS) as llm:
+    with warm_engine(folder / "base", speculative_config=speculation, disable_log_stats=False, **WITH_ENDS) as llm:
         assert tokens_of(complete(llm, prompts, 12, adapters=[request_for(folder, name) for name in names])) == expected
         assert metric(llm, "spec_decode_num_accepted_tokens") > 0
 
@@ -127,7 +136,7 @@ def test_an_adapter_for_the_chat_model(tmp_path):
     prompt = AutoTokenizer.from_pretrained(CHAT_MODEL).encode("Once upon a time")
     expected = [greedy(model, prompt, 12) for model in (base, adapted)]
     assert expected[0] != expected[1]
-    options = {"max_model_len": 64, "max_num_seqs": 2, **OPTIONS}
+    options = {"max_model_len": 64, "max_num_seqs": 2, **WITH_ENDS}
     with warm_engine(CHAT_MODEL, [8], **options) as llm:
         outputs = complete(llm, [prompt] * 2, 12, adapters=[None, LoRARequest("one", 1, str(tmp_path))])
     assert tokens_of(outputs) == expected
@@ -143,6 +152,7 @@ def test_a_server_of_two_processes_loads_adapters_while_it_serves(folder, models
             "--served-model-name=base",
         ),
         *("--enable-lora", "--max-loras=2", "--max-lora-rank=8"),
+        *([] if versions.IS_OLDER else ["--enable-lora-embedding-modules"]),
     ]
     with serve(folder / "base", *flags, variables={"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}) as server:
         warm = server.device_stats()

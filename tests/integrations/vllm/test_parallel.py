@@ -77,6 +77,14 @@ def test_replicas_on_one_host_share_no_chip_and_no_port(libtpu_variables):
     assert len({each["TPU_PROCESS_PORT"] for each in told}) == 4
 
 
+@pytest.mark.parametrize("is_asynchronous", [None, True])
+def test_a_pipeline_is_scheduled_synchronously(tmp_path, is_asynchronous):
+    save_tiny(tmp_path)
+    options = {"pipeline_parallel_size": 2, "async_scheduling": is_asynchronous, "skip_tokenizer_init": True}
+    config = EngineArgs(str(tmp_path), **options).create_engine_config()
+    assert (config.scheduler_config.async_scheduling, config.max_concurrent_batches) == (False, 2)
+
+
 def connector(name="SystolicConnector", **settings):
     return {"kv_transfer_config": {"kv_connector": name, "kv_role": "kv_both", "kv_connector_extra_config": settings}}
 
@@ -84,7 +92,6 @@ def connector(name="SystolicConnector", **settings):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"pipeline_parallel_size": 2, "async_scheduling": True}, "leave out --async-scheduling"),
         ({"pipeline_parallel_size": 2, "distributed_executor_backend": "external_launcher"}, "launcher for a pipeline"),
         ({"data_parallel_size": 2, "data_parallel_size_local": 0}, "no replica on its host"),
         ({"data_parallel_size": 2, "tensor_parallel_size": 2, "nnodes": 4}, "each span hosts"),

@@ -8,6 +8,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from vllm import EngineArgs, SamplingParams
 from vllm.sampling_params import StructuredOutputsParams
 
+from systolic.integrations.vllm import versions
 from tests.integrations.vllm.engines import checked_for_h100, complete, metric, tokens_of, warm_engine
 from tests.integrations.vllm.models import CHAT_MODEL, greedy, logprobs, random_prompts, save_tiny
 
@@ -83,7 +84,8 @@ def test_a_draft_that_equals_its_target_is_always_accepted(tmp_path):
 
 
 def test_a_draft_of_other_sizes_and_a_shorter_context(tmp_path):
-    model, prompts = save_tiny(tmp_path / "target"), random_prompts(5, 25, 50)
+    # vLLM 0.36 shortens the target's context to the draft's.
+    model, prompts = save_tiny(tmp_path / "target"), random_prompts(*((5, 25, 50) if versions.IS_OLDER else (5, 12)))
     save_tiny(tmp_path / "draft", "qwen3", num_hidden_layers=1, head_dim=8, max_position_embeddings=32)
     with warm_engine(
         tmp_path / "target", speculative_config=drafted_by(tmp_path / "draft"), disable_log_stats=False

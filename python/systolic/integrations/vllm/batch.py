@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from systolic.integrations._steps import StepInputs, padding
+from systolic.integrations.vllm import versions
 
 
 @dataclasses.dataclass(eq=False)
@@ -73,7 +74,7 @@ def apply_schedule(requests: dict[str, Request], schedule: Any) -> list[Span]:
         requests[new.req_id] = Request(
             new.req_id,
             params,
-            list(prompt),
+            versions.known_tokens(new),
             len(prompt),
             pages,
             new.num_computed_tokens,
@@ -92,11 +93,11 @@ def apply_schedule(requests: dict[str, Request], schedule: Any) -> list[Span]:
 
 
 def _update(requests: dict[str, Request], known: Any) -> None:
+    for name, tokens in versions.resumed(known):
+        requests[name].pages, requests[name].tokens = [], tokens or requests[name].tokens
     for index, name in enumerate(known.req_ids):
         request = requests[name]
         request.cached = known.num_computed_tokens[index]
-        if name in known.resumed_req_ids:
-            request.pages, request.tokens = [], known.all_token_ids.get(name, request.tokens)
         # These come only to the stages of a pipeline, most of which choose no tokens.
         if known.new_token_ids and (new := known.new_token_ids[index]):
             request.tokens[request.cached : request.cached + len(new)] = new

@@ -9,7 +9,7 @@ from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 
 from systolic.integrations._attention import FLOAT8_CACHES
 from systolic.integrations._serving import upload
-from systolic.integrations.vllm import experts, limits  # noqa: F401 (for its registrations)
+from systolic.integrations.vllm import experts, limits, versions  # noqa: F401 (experts, for its registrations)
 from systolic.integrations.vllm.latent_attention import LatentAttention
 
 
@@ -21,14 +21,19 @@ def _owners(config: Any) -> dict[str, Any]:
             continue
         if type(layer) not in (Attention, LatentAttention):
             raise limits.refusal(f"{type(layer).__name__} layers")
-        if layer.kv_sharing_target_layer_name is None and layer.get_kv_cache_spec(config) is not None:
+        if layer.kv_sharing_target_layer_name is None and versions.cache_plan(layer, config) is not None:
             found[name] = layer
     return found
 
 
+def plans(config: Any) -> dict[str, Any]:
+    """What the engine is told of each layer that owns a cache."""
+    return {name: versions.cache_plan(layer, config) for name, layer in _owners(config).items()}
+
+
 def specs(config: Any) -> dict[str, Any]:
     """vLLM's KVCacheSpec for each layer that owns a cache."""
-    return {name: layer.get_kv_cache_spec(config) for name, layer in _owners(config).items()}
+    return {name: versions.spec_in(plan) for name, plan in plans(config).items()}
 
 
 def _allocate(layer: Any, spec: Any, pages: int) -> list[torch.Tensor]:

@@ -16,9 +16,10 @@ def apply_defaults(config: Any) -> None:
     model, scheduler = config.model_config, config.scheduler_config
     if model is None:
         return
+    is_pipeline = config.parallel_config.pipeline_parallel_size > 1
     # vLLM has already replaced its default, so a choice cannot be told from that. The answers are the same either way.
-    if scheduler.async_scheduling and (config.speculative_config or model.runner_type == "pooling"):
-        logger.info("Scheduling is not asynchronous with speculation or pooling")
+    if scheduler.async_scheduling and (config.speculative_config or model.runner_type == "pooling" or is_pipeline):
+        logger.info("Scheduling is not asynchronous with speculation, pooling or a pipeline")
         scheduler.async_scheduling = False
     attention, layers = config.attention_config, model.model_arch_config
     # For heads of several sizes, as Gemma 4 has, vLLM has chosen Triton's attention. Ours takes any size.
@@ -50,7 +51,7 @@ def _check_lora(lora: Any, config: Any) -> None:
             ("fully sharded LoRA", "leave out --fully-sharded-loras"): lora.fully_sharded_loras,
             ("LoRA on a vision tower", _MERGE): lora.enable_tower_connector_lora,
             ("LoRA for pooling models", _MERGE): config.model_config.runner_type == "pooling",
-            # vLLM's scheduler does not count the adapters of requests that are in another stage, and admits too many.
+            # vLLM 0.32 does not count the adapters of requests that are in another stage, and admits too many.
             ("LoRA in a pipeline", "use --tensor-parallel-size"): config.parallel_config.pipeline_parallel_size > 1,
         }
     )
@@ -70,13 +71,13 @@ def _check_speculation(speculation: Any, config: Any) -> None:
             ),
         }
     )
-    if not speculation.uses_draft_model():
+    if speculation.method != "draft_model":
         return
     draft, parallel = speculation.draft_model_config, config.parallel_config
     refuse(
         {
             ("a draft model with another vocabulary", "choose one of the same family"): (
-                speculation.use_heterogeneous_vocab or draft.get_vocab_size() != config.model_config.get_vocab_size()
+                draft.get_vocab_size() != config.model_config.get_vocab_size()
             ),
             ("a draft model on fewer devices", "leave out draft_tensor_parallel_size"): (
                 speculation.draft_parallel_config.tensor_parallel_size != parallel.tensor_parallel_size

@@ -46,5 +46,5 @@ class _RemoteAnswers:
                 raise TimeoutError
         return self._queue.dequeue()
 
-    def shutdown(self) -> None:
-        self._queue.shutdown()
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._queue, name)

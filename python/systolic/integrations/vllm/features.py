@@ -23,7 +23,8 @@ class Features:
         self.images = Images(config, model) if takes_images else None
         token_types = pooling.TokenTypes() if is_pooling and pooling.TokenTypes.is_needed_by(model) else None
         self.extensions: list[Extension] = [each for each in (self.adapters, self.images, token_types) if each]
-        self.draft_model = drafts.load_draft_model(config) if speculation and speculation.uses_draft_model() else None
+        has_draft_model = speculation and speculation.method == "draft_model"
+        self.draft_model = drafts.load_draft_model(config) if has_draft_model else None
 
     def drafter(self, kv_cache_config: Any) -> drafts.Drafter | None:
         config = self._config

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from vllm.v1.outputs import AsyncModelRunnerOutput, LogprobsLists, LogprobsTensors, ModelRunnerOutput
 
-from systolic.integrations.vllm import batch
+from systolic.integrations.vllm import batch, versions
 from systolic.integrations.vllm.batch import Request, Row
 from systolic.integrations.vllm.launcher import Launch, Launcher
 from systolic.integrations.vllm.pending import UNKNOWN, Download
@@ -60,6 +60,9 @@ class Outcome(AsyncModelRunnerOutput):
             starts = list(itertools.accumulate(map(len, rows), initial=0))
             output.logprobs = LogprobsLists(*_table(list(itertools.chain(*rows))), starts)
         return output
+
+    def get_kv_connector_output(self) -> None:
+        """`Transfers` adds that."""
 
 
 class Generation:
@@ -128,8 +131,9 @@ class Generation:
     def _unscored_rows(self, launch: Launch) -> Iterator[Row]:
         for first_row, (request, positions) in batch.with_first_rows(launch.spans):
             if _awaits_prompt_scores(request):
+                first = request.params.prompt_logprob_start or 0
                 # After a preemption the same positions come again.
-                start = max(positions.start, len(self._prompt_scores.setdefault(request, [])))
+                start = max(positions.start, first + len(self._prompt_scores.setdefault(request, [])))
                 for position in range(start, min(positions.stop, request.prompt_length - 1)):
                     yield Row(first_row + position - positions.start, request, position)
 
@@ -138,7 +142,7 @@ def grammar_masks(schedule: Any, grammar: Any) -> dict[str, np.ndarray]:
     """Splits a GrammarOutput, in which a request has a row, and another for each draft."""
     masks, end = {}, 0
     for name in grammar.structured_output_request_ids if grammar else ():
-        start, end = end, end + 1 + len(schedule.scheduled_spec_decode_tokens.get(name, ()))
+        start, end = end, end + versions.grammar_rows(schedule, grammar, name)
         masks[name] = grammar.grammar_bitmask[start:end]
     return masks
 

@@ -1,5 +1,6 @@
 """vLLM's latent attention, as in DeepSeek-V3. Importing this puts it in place of vLLM's own, which needs CUDA."""
 
+import dataclasses
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from vllm.model_executor.models.utils import extract_layer_index
 from vllm.v1.kv_cache_interface import MLAAttentionSpec
 
 from systolic.integrations._attention import FLOAT8_CACHES, PagedBatch
-from systolic.integrations.vllm import limits
+from systolic.integrations.vllm import limits, versions
 from systolic.integrations.vllm.attention import PagedAttentionBackend
 
 
@@ -44,14 +45,18 @@ class LatentAttention(torch.nn.Module, AttentionLayerBase):
     def get_attn_backend(self) -> type[PagedAttentionBackend]:
         return PagedAttentionBackend
 
-    def get_kv_cache_spec(self, vllm_config: Any) -> Any:
-        return MLAAttentionSpec(
+    def get_kv_cache_config(self, vllm_config: Any) -> Any:
+        spec = MLAAttentionSpec(
             block_size=vllm_config.cache_config.block_size,
             num_kv_heads=1,
             max_tp_shards=1,
             head_size=self._latent_size,
             dtype=FLOAT8_CACHES.get(self.kv_cache_dtype, vllm_config.model_config.dtype),
         )
+        return versions.plan_keeping_all_pages(spec)
+
+    # Its name in vLLM 0.32.
+    get_kv_cache_spec = get_kv_cache_config
 
 
 @MultiHeadLatentAttentionWrapper.register_oot
@@ -80,8 +85,8 @@ class LatentAttentionWrapper(MultiHeadLatentAttentionWrapper):
         if mla_modules.is_sparse or non_causal_multi_token_decode:
             raise limits.refusal("latent attention that is sparse, or is not causal")
         torch.nn.Module.__init__(self)
-        for name, module in vars(mla_modules).items():
-            setattr(self, name, module)
+        for field in dataclasses.fields(mla_modules):
+            setattr(self, field.name, getattr(mla_modules, field.name))
         self.num_heads, self.q_lora_rank, self.kv_lora_rank = num_heads, q_lora_rank, kv_lora_rank
         self.qk_nope_head_dim, self.qk_rope_head_dim = qk_nope_head_dim, qk_rope_head_dim
         self.qk_head_dim, self.v_head_dim = qk_nope_head_dim + qk_rope_head_dim, v_head_dim

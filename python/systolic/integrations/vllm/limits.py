@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from systolic.integrations._attention import FLOAT8_CACHES
-from systolic.integrations.vllm import quantization
+from systolic.integrations.vllm import quantization, versions
 from systolic.integrations.vllm.kv_transfer.settings import CONNECTOR, Settings
 
 _OTHER_MODEL = "serve another model"
@@ -46,7 +46,12 @@ def check_config(config: Any) -> None:
             ("a choice of kernels for experts", "leave out --moe-backend"): config.kernel_config.moe_backend != "auto",
             ("prefix hits within a block", "leave out --prefix-match-unit"): cache.prefix_match_unit,
             ("fast prefill for shared caches", "leave out --kv-sharing-fast-prefill"): cache.kv_sharing_fast_prefill,
-            ("model runner V2", "unset VLLM_USE_V2_MODEL_RUNNER"): config.use_v2_model_runner,
+            ("sampling divided among the ranks", "leave out --enable-batch-sharded-sampling"): (
+                parallel.enable_batch_sharded_sampling
+            ),
+            ("overlapping microbatches", "leave out --enable-dbo and --ubatch-size"): parallel.use_ubatching,
+            ("recovery from faults", "leave out --enable-fault-tolerance"): parallel.enable_fault_tolerance,
+            **versions.own_limits(config),
         }
     )
 
@@ -72,9 +77,6 @@ def _check_parallelism(config: Any) -> None:
         fix = "use --tensor-parallel-size"
         refuse(
             {
-                ("asynchronous scheduling in a pipeline", "leave out --async-scheduling"): (
-                    config.scheduler_config.async_scheduling
-                ),
                 ("speculative decoding in a pipeline", fix): config.speculative_config,
                 (f"{model.runner_type} models in a pipeline", fix): model.runner_type != "generate",
                 ("multimodal models in a pipeline", fix): model.is_multimodal_model,
@@ -140,6 +142,8 @@ def check_request(params: Any) -> None:
 
     if getattr(params, "thinking_token_budget", None) is not None:
         raise VLLMValidationError(str(refusal("thinking_token_budget", "use max_tokens")))
+    if getattr(params, "prompt_logprob_token_ids", None) is not None:
+        raise VLLMValidationError(str(refusal("prompt_logprob_token_ids", "use prompt_logprobs")))
     # vLLM's scheduler would end on anything else.
     if not isinstance((getattr(params, "extra_args", None) or {}).get("kv_transfer_params", {}), dict | None):
         raise VLLMValidationError("kv_transfer_params must be an object, such as the one in a prefill server's answer")

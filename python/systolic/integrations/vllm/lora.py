@@ -18,7 +18,7 @@ from vllm.model_executor.models import supports_lora
 
 from systolic.integrations._programs import Programs
 from systolic.integrations._serving import unpad, upload
-from systolic.integrations.vllm import batch, limits
+from systolic.integrations.vllm import batch, limits, versions
 from systolic.integrations.vllm.batch import Span
 from systolic.integrations.vllm.latent_attention import LatentAttention
 from systolic.integrations.vllm.model import Extension
@@ -99,6 +99,8 @@ class _Manager(LRUCacheWorkerLoRAManager):
                 raise ValueError(
                     f"the LoRA weights of {name} are not finite in {weights.lora_b.dtype}; retrain or rescale them"
                 )
+            if name.rpartition(".")[2] in versions.disabled_lora_modules(layers):
+                raise ValueError(f"the LoRA weights of {name} would be ignored; give --enable-lora-embedding-modules")
             # Layers that --lora-target-modules leaves out are meant to be ignored.
             if layers.is_bypassed(name) or not (name in known or self.lora_config.target_modules):
                 raise limits.refusal(f"LoRA on {name}", "merge the adapter into the weights")

@@ -7,7 +7,7 @@ import torch
 from vllm.platforms.interface import Platform, PlatformEnum
 
 from systolic import _C
-from systolic.integrations.vllm import combinations, limits
+from systolic.integrations.vllm import combinations, limits, versions
 from systolic.integrations.vllm.kv_transfer import settings
 
 REMOTE_REPLICAS = "systolic_remote_replicas"
@@ -34,8 +34,7 @@ class SystolicPlatform(Platform):
 
     @classmethod
     def pre_register_and_update(cls, parser: object = None) -> None:
-        # This also chooses the form of the scheduler's messages.
-        os.environ.setdefault("VLLM_USE_V2_MODEL_RUNNER", "0")
+        versions.choose_scheduler_messages()
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: Any) -> None:

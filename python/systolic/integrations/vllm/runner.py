@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
 
-from systolic.integrations.vllm import batch
+from systolic.integrations.vllm import batch, versions
 from systolic.integrations.vllm.batch import Request, Span
 from systolic.integrations.vllm.drafts import Drafter
 from systolic.integrations.vllm.generation import Generation, Outcome, grammar_masks
@@ -42,8 +42,7 @@ class Runner:
 
     def sample(self, grammar: Any) -> ModelRunnerOutput | Outcome:
         """Ends the step that was launched. With asynchronous scheduling, it does not wait for that."""
-        names = list(self._schedule.num_scheduled_tokens)
-        output = ModelRunnerOutput(req_ids=names, req_id_to_index={name: index for index, name in enumerate(names)})
+        output = versions.blank_output(list(self._schedule.num_scheduled_tokens))
         return self._ending.finish(self._launched, output, grammar_masks(self._schedule, grammar))
 
     def propose(self) -> DraftTokenIds | None:

@@ -13,6 +13,8 @@ import torch
 from vllm.sampling_params import MAX_LOGPROB_TOKEN_IDS
 
 from systolic.integrations._programs import Programs
+from systolic.integrations._serving import upload
+from systolic.integrations.vllm import versions
 from systolic.integrations.vllm.batch import Request
 from systolic.integrations.vllm.edits import allowed_tokens, edits_for
 from systolic.integrations.vllm.pending import Download
@@ -124,10 +126,16 @@ class Sampler:
         self._score = Programs(functools.partial(_score, count=max(most, 1), normalizes=normalizes))
         self._mask, self._edit = Programs(_mask), Programs(_edit)
         self._weigh, self._truncate, self._draw = Programs(_weigh), Programs(_truncate), Programs(_draw)
+        self._mask_always = None
+        if masked := versions.masked_tokens(model_config):
+            allowed = np.isin(np.arange(model_config.get_vocab_size()), masked, invert=True)
+            self._mask_always = Programs(_mask, [upload(allowed)])
 
     def warm_up(self, logits: torch.Tensor, likeliest: torch.Tensor) -> None:
         """Launches every stage for this count of rows."""
         ones = _column([], len(logits), 1)
+        if self._mask_always:
+            self._mask_always(logits)
         self._mask(logits, np.ones(logits.shape, np.bool_))
         self._edit(logits, np.zeros((_EDITS_PER_LAUNCH, 2), np.int32), np.ones((_EDITS_PER_LAUNCH, 3), np.float32))
         weights = self._truncate(self._weigh(logits, ones, ones), ones, np.array(True))
@@ -146,6 +154,9 @@ class Sampler:
         """The next token of each request, and its logprobs if any asks for them. The rows beyond them are padding."""
         options = [request.params for request in requests]
         is_scored = any(each.num_logprobs is not None for each in options)
+        if self._mask_always:
+            # As in vLLM, even the raw logprobs are those of the tokens that remain.
+            logits, likeliest = self._mask_always(logits)
         processed, tokens = self._constrain(logits, likeliest, requests, grammars)
         if any(each.temperature > 0 for each in options):
             temperatures = _column([each.temperature or 1 for each in options], len(logits), 1)

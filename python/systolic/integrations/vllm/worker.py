@@ -14,9 +14,8 @@ from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 from systolic import tpu
 from systolic._runtime import startup
-from systolic.integrations.vllm import caches, parallel, weights
+from systolic.integrations.vllm import caches, parallel, versions, weights
 from systolic.integrations.vllm.features import FeatureCalls, Features
-from systolic.integrations.vllm.kv_transfer.pages import keeping_all_pages
 from systolic.integrations.vllm.kv_transfer.transfers import Transfers
 from systolic.integrations.vllm.launcher import MOST_LOGIT_ROWS
 from systolic.integrations.vllm.model import PagedModel
@@ -49,9 +48,15 @@ class Worker(FeatureCalls, WorkerBase):
     def get_model(self) -> torch.nn.Module:
         return self._model
 
-    def get_kv_cache_spec(self) -> dict[str, Any]:
-        specs = caches.specs(self.vllm_config)
-        return keeping_all_pages(specs) if self.vllm_config.kv_transfer_config else specs
+    def get_kv_cache_layer_configs(self) -> dict[str, Any]:
+        plans = caches.plans(self.vllm_config)
+        if not self.vllm_config.kv_transfer_config:
+            return plans
+        # vLLM frees the pages behind a sliding window, but a decoder resumes earlier than its prefill server ended.
+        return {name: versions.plan_keeping_all_pages(versions.spec_in(plan)) for name, plan in plans.items()}
+
+    # Its name in vLLM 0.32.
+    get_kv_cache_spec = get_kv_cache_layer_configs
 
     def determine_available_memory(self) -> int:
         """The bytes for the KV cache."""
@@ -59,10 +64,10 @@ class Worker(FeatureCalls, WorkerBase):
             return int(self.cache_config.kv_cache_memory_bytes)
         free, total = tpu.mem_get_info()
         logits = _LIVE_COPIES_OF_LOGITS * MOST_LOGIT_ROWS * self.vocab_size * torch.float32.itemsize
-        available = int(free - total * (1 - self.cache_config.gpu_memory_utilization) - logits)
+        available = int(free - total * (1 - versions.memory_utilization(self.cache_config)) - logits)
         if startup.platform().is_accelerator:
             return available
-        page_bytes = sum(spec.page_size_bytes for spec in self.get_kv_cache_spec().values())
+        page_bytes = sum(spec.page_size_bytes for spec in caches.specs(self.vllm_config).values())
         request_bytes = page_bytes * (math.ceil(self.model_config.max_model_len / self.cache_config.block_size) + 1)
         wanted = min(request_bytes * self.scheduler_config.max_num_seqs, _HOST_CACHE_BYTES)
         return int(min(available, max(wanted, request_bytes)))
@@ -105,6 +110,12 @@ class Worker(FeatureCalls, WorkerBase):
 
     def execute_dummy_batch(self) -> None:
         """vLLM has an idle replica call this while others run experts. Ours share none."""
+
+    def probe_forward(self) -> None:
+        """For /health_generate. It raises unless the device can take a step."""
+        with self._in_step():
+            self.runner.launcher.step([], self.runner.token_buckets[0])
+            torch.accelerator.synchronize()
 
     def _in_step(self) -> contextlib.AbstractContextManager[None]:
         return parallel.ending_on_failure(self.parallel_config, logger)

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import torch
 from vllm.distributed import get_tp_group
-from vllm.v1.kv_cache_interface import FullAttentionSpec, SlidingWindowSpec, replace_as
 
 from systolic.integrations._programs import Programs
 from systolic.integrations._serving import pieces
@@ -19,16 +18,6 @@ _HEAD_AXIS = 2
 
 Layers = dict[str, list[torch.Tensor]]
 """Each tensor is [pages, page size, heads, features]."""
-
-
-def keeping_all_pages(specs: dict[str, Any]) -> dict[str, Any]:
-    """vLLM frees the pages behind a sliding window, but the decoder resumes earlier than the prefill server ended."""
-    return {
-        name: replace_as(spec, FullAttentionSpec, drop=("extra_retained_tokens",))
-        if isinstance(spec, SlidingWindowSpec)
-        else spec
-        for name, spec in specs.items()
-    }
 
 
 class Pages:

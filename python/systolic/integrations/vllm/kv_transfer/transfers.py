@@ -53,6 +53,9 @@ class _LaterOutput(AsyncModelRunnerOutput):
     def get_output(self) -> ModelRunnerOutput:
         return _with_report(self._output.get_output(), self._report)
 
+    def get_kv_connector_output(self) -> KVConnectorOutput:
+        return self._report
+
 
 def _with_report(output: ModelRunnerOutput, report: KVConnectorOutput) -> ModelRunnerOutput:
     # All empty steps share one output.
