@@ -2,6 +2,8 @@
 
 Each process has one core and the same batch, so with free communication two would take as long as one. With two
 processes every rank runs the contenders in the same turns.
+
+Fusing gains nothing on the host, where a core has nothing to overlap a collective with.
 """
 
 import contextlib

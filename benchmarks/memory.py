@@ -1,4 +1,7 @@
-"""A process's peak memory, which on the host runtime includes the programs' temporaries."""
+"""A process's peak memory, which on the host runtime includes the programs' temporaries.
+
+It is read from the resident pages, so memory that malloc keeps blurs it.
+"""
 
 import ctypes
 import re

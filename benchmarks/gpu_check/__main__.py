@@ -1,4 +1,9 @@
-"""Builds Systolic, tests it on an NVIDIA GPU, and times it there beside JAX and PyTorch. It needs no network."""
+"""Builds Systolic, tests it on an NVIDIA GPU, and times it there beside JAX and PyTorch. It needs no network.
+
+It runs `doctor --full`, a part of the op and model tests, and the large workloads in each of our modes. Parts run side
+by side, and whatever is unfinished at the deadline is ended. The report is rewritten as each part ends, so a kill still
+leaves one. Other contenders are paused while one is timed, but their compilers do share the card.
+"""
 
 import argparse
 import importlib.util

@@ -1,4 +1,14 @@
-"""A case is one sample, called in one way."""
+"""A case is one sample, called in one way, which is its variant.
+
+plain                    the sample as it is, with its strides, offsets and aliasing
+strided                  each input transposed, or spread over every other element of a storage
+grad, grad-strided       also the gradients, for seeded cotangents
+out                      into a fitting, an empty or a strided `out`
+in-place                 the in-place form; where the result does not fit, the CPU's type of exception
+permuted, grad-permuted  some or all inputs with their dimensions in another order, such as channels last
+out-view                 into a view within a larger storage, and one of another shape
+out-cast, in-place-cast  into each of several dtypes, which must be refused where the CPU refuses
+"""
 
 import dataclasses
 import random

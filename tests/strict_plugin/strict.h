@@ -1,6 +1,11 @@
 // strict.h: a PJRT plugin that poses as a TPU. The CPU plugin does the work, and this holds the caller to the rules
 // that a TPU enforces and the CPU forgives. Breaking one aborts the process, with the reason on stderr.
 //
+// Its memory is tiled and limited, and is freed only when the launches that use it end. Everything completes late, on
+// another thread. It forbids a wrong struct size, an upload that lets the device alias host memory, lent memory that
+// changes before its upload completes, transfers that race for host memory, a download that is not row-major, any use
+// of a donated buffer or a destroyed handle, and a handle or a transfer that outlives the client.
+//
 //   STRICT_TPU_HOST_PLUGIN   the CPU plugin's file
 //   STRICT_TPU_PLATFORM      another platform to pose as; with "cuda" it is an H100
 //   STRICT_TPU_CHIP          the TPU to pose as: v5e, which is the default, v5p, v6e, v7, v8t or v8i

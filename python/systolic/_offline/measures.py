@@ -1,4 +1,11 @@
-"""What one instruction of an optimized program costs: a TPU's cycles, or the bytes that a GPU's kernel moves."""
+"""What one instruction of an optimized program costs: a TPU's cycles, or the bytes that a GPU's kernel moves.
+
+A TPU's time is the sum of the cycles, with each loop of a constant length multiplied out, over a clock rate that is
+derived from the chip's published peak. Gathers, scatters and sorts get no cycles, and overlapped copies count as free.
+
+A GPU's kernel is charged the whole of each buffer that it touches, at each pass of such a loop. On a card the compiler
+times several kernels for each product, and so may choose others than it does offline.
+"""
 
 import math
 import re

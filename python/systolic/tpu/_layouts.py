@@ -14,7 +14,11 @@ _ELEMENT_SIZES = (0, *(1 << power for power in range(8)))
 
 @dataclasses.dataclass
 class TpuLayout:
-    """A layout, in XLA's terms. With no tiles and no element size, the plugin chooses those."""
+    """A layout, in XLA's terms. With no tiles and no element size, the plugin chooses those.
+
+    A tensor that has them keeps them through a `copy_` from the host, a SparseCore update, and an op in place that
+    reads it (`add_`, but not `zero_`) while no clone shares it. Programs with collectives give row-major results.
+    """
 
     minor_to_major: list[int]
     tiles: list[list[int]] = dataclasses.field(default_factory=list)

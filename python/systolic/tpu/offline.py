@@ -25,6 +25,11 @@ def compile(  # noqa: A001
     on "meta", the CPU or the device, and none is changed. With `cache`, what `torch.compile` makes of it is put in the
     cache, for a machine that has such a TPU.
 
+    Of CPU tensors, only arguments, modules' tensors and optimizer state count as moved to the device. Side effects
+    other than on tensors do happen, and `fn` may be called more than once; do not use its model on another thread
+    meanwhile. If it reads data, it is tried again with `torch.compiler.is_compiling()` true, which makes libraries such
+    as Transformers stop doing so. A forward pass keeps no activations for a later backward pass.
+
     A step with collectives is compiled for the whole target. PyTorch's fake process group, with a rank for each of
     its devices, lets one process do that.
     """

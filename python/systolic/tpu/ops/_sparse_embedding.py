@@ -20,7 +20,10 @@ def sparse_dense_matmul(
     max_unique_ids_per_partition: int,
     enable_minibatching: bool = False,
 ) -> Tensor:
-    """Each sample's weighted sum of rows of a sharded table, for ids that `pack_embedding_bags` has packed."""
+    """Each sample's weighted sum of rows of a sharded table, for ids that `pack_embedding_bags` has packed.
+
+    A table that requires a gradient gets a dense one, and `gains` get none.
+    """
     csr = (row_pointers, embedding_ids, sample_ids, gains)
     settings = (device_batch_size, max_ids_per_partition, max_unique_ids_per_partition, enable_minibatching)
     group = group_for(row_pointers)
@@ -44,7 +47,10 @@ def sparse_dense_matmul_grad_with_sgd(
     computation_name: str = "",
     enable_minibatching: bool = False,
 ) -> Tensor:
-    """The table after a step of SGD on the rows that were looked up."""
+    """The table after a step of SGD on the rows that were looked up: p -= lr * g, for a row's whole gradient g.
+
+    As in the other updates, the result is a new tensor, and `computation_name` labels the update in profiles.
+    """
     tensors = [row_pointers, embedding_ids, sample_ids, gains, embedding_table, activations_grad, learning_rate]
     limits = [device_batch_size, max_ids_per_partition, max_unique_ids_per_partition]
     return _update("sgd", tensors, [], limits, computation_name, enable_minibatching)[0]
@@ -67,7 +73,10 @@ def sparse_dense_matmul_grad_with_adagrad(
     computation_name: str = "",
     enable_minibatching: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """The table and the accumulator after a step of Adagrad. The accumulator may have one number for each row."""
+    """The table and the accumulator after a step of Adagrad. The accumulator may have one number for each row.
+
+    It is a += g ** 2, and then p -= lr * g / (sqrt(a) + epsilon). One number for a row takes the mean of g ** 2.
+    """
     csr = (row_pointers, embedding_ids, sample_ids, gains)
     tensors = [*csr, embedding_table, accumulator, activations_grad, learning_rate]
     limits = [device_batch_size, max_ids_per_partition, max_unique_ids_per_partition]
@@ -97,7 +106,9 @@ def sparse_dense_matmul_grad_with_adam(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The table and both moments after a step of Adam. The velocity may have one number for each row.
 
-    `alpha_t` is the learning rate with the correction of the bias in it.
+    It is m += (1 - beta_1) * (g - m), v += (1 - beta_2) * (g ** 2 - v), and then
+    p -= alpha_t * m / (sqrt(v) + epsilon). With alpha_t = lr * sqrt(1 - beta_2 ** t) / (1 - beta_1 ** t), that is
+    `torch.optim.SparseAdam`.
     """
     csr = (row_pointers, embedding_ids, sample_ids, gains)
     tensors, rates = [*csr, embedding_table, momentum, velocity, activations_grad, alpha_t], [beta_1, beta_2, epsilon]

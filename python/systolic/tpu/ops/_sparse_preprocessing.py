@@ -31,7 +31,15 @@ def preprocess_sparse_dense_matmul_input(
     table_name: str,
     enable_minibatching: bool = False,
 ) -> dict[str, Tensor]:
-    """The four tensors that the embedding ops start with, and statistics of the batch before any id was dropped."""
+    """The four tensors that the embedding ops start with, and statistics of the batch before any id was dropped.
+
+    The statistics are `max_ids_per_partition`, `max_unique_ids_per_partition`, `required_buffer_sizes` and
+    `dropped_id_count`. The offsets end with the last sample's end. `combiner` is "sum", "mean" or "sqrtn". Without
+    `allow_id_dropping`, a batch that exceeds a limit or the buffer raises ValueError.
+
+    With `enable_minibatching` it may exceed the two limits. The cores' rows then follow each other, their pointers
+    count from the start of all, and zeros follow to make 64 times as many pointers.
+    """
     limits = {
         "max_ids_per_partition": max_ids_per_partition,
         "max_unique_ids_per_partition": max_unique_ids_per_partition,

@@ -10,13 +10,19 @@ from systolic.tpu.ops._sparse_partitions import PAD_ID
 
 
 def sparse_iota(row_pointers: Tensor, max_non_zeroes: int, max_non_zeroes_per_row: int) -> Tensor:
-    """Numbers the entries of all the rows from 0, each in its place. The gaps hold 2^31 - 1."""
+    """Numbers the entries of all the rows from 0, each in its place. The gaps hold 2^31 - 1.
+
+    That is what TorchTPU's tests expect of a chip, although its docs describe a count that restarts in each row.
+    """
     result: Tensor = torch.ops.tpu._sparse_iota(row_pointers, max_non_zeroes, max_non_zeroes_per_row)
     return result
 
 
 def sparse_gather(row_pointers: Tensor, indices: Tensor, operand: Tensor, max_non_zeroes_per_row: int) -> Tensor:
-    """The row of `operand` for each entry of `indices`. The gaps between the rows are left out, and zeros follow."""
+    """The row of `operand` for each entry of `indices`. The gaps between the rows are left out, and zeros follow.
+
+    It is differentiable. The SparseCores run it only in float32 and bfloat16.
+    """
     result: Tensor = torch.ops.tpu._sparse_gather(row_pointers, indices, operand, max_non_zeroes_per_row)
     return result
 
@@ -42,6 +48,13 @@ def sparse_map_row(
     """Calls a StableHLO module for each row of some sparse matrices. It needs JAX, and has no gradient.
 
     `csr_lengths` divides `csr_tensors` into matrices, each of which is its row pointers and then its entries.
+
+    The body is a module's text, such as `jax.jit(f, keep_unused=True).lower(...).as_text()`. It takes the row's number;
+    then for each matrix the row's count of entries and its slice of each tensor, padded to `max_non_zeroes_per_row`;
+    and then the dense arguments. It returns such slices. What a chip shows it past the count is unknown, so mask that.
+
+    The result is the row pointers and then the body's results, whose gaps hold `pad_value` in int32 and otherwise zero.
+    `max_pad_per_row` must be 8.
     """
     if not len(csr_tensors):
         raise ValueError("csr_tensors must hold at least one matrix")

@@ -49,7 +49,27 @@ class Phase(_Lowercase):
 
 
 class FindingCategory(_Lowercase):
-    """docs/kernels.md says what each means."""
+    """What the verifier can find, by the phase that finds it.
+
+    CONTRACTS checks an op's declaration, for ZERO_OUTPUT_SILENT_SKIP, PARTITION_SPEC_MISMATCH, FAKE_KERNEL_MISMATCH,
+    ALIASED_DONOR_INPUTS and DONATED_PARAMETER. FX_GRAPH traces a program on fake tensors, for the last two and
+    USE_AFTER_DONATE. LOWERING gives LOWERING_FAILURE if JAX cannot lower the op for `options.tpu_version`.
+
+    MODEL_CHECK runs kernels in Pallas's TPU interpreter, on two or three schedules. It finds:
+
+    - DATA_RACE, with its cause if that is CONCURRENT_DMA_SEM_SHARING, UNTHROTTLED_REMOTE_OVERWRITE or
+      PARALLEL_GRID_CONFLICT.
+    - SEMAPHORE_DEADLOCK, SEMAPHORE_NONZERO_EXIT, OUT_OF_BOUNDS_ACCESS and INVALID_DEVICE_ID.
+    - UNWRITTEN_OUTPUT, for any result that uninitialized memory reaches.
+    - HARDWARE_CONSTRAINT_VIOLATION, such as buffers beyond VMEM or `vmem_limit_bytes`. The count leaves out the
+      compiler's temporaries and its default limit.
+    - LOW_PRECISION_ACCUMULATION, which is a warning.
+
+    AUTOGRAD gives AUTOGRAD_PARITY_MISMATCH if the registered gradient is 5% or more from finite differences.
+
+    VERIFICATION_INCOMPLETE is a warning. It is given for accesses that depend on data, which are checked only for the
+    example's, for a run that was cut short, for what the interpreter lacks, and for the gradient of an op over a mesh.
+    """
 
     USE_AFTER_DONATE = enum.auto()
     ALIASED_DONOR_INPUTS = enum.auto()
