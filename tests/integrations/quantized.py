@@ -7,11 +7,13 @@ others' packing against vLLM's.
 
 import json
 import re
+from importlib.metadata import version
 from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 from compressed_tensors.compressors import BaseCompressor
+from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32, unpack_from_int32
 from compressed_tensors.quantization import QuantizationArgs, QuantizationConfig, QuantizationScheme
 from compressed_tensors.quantization.utils import calculate_qparams
 from safetensors.torch import load_file, save_file
@@ -115,9 +117,10 @@ def compressed_tensors(default, **others):
     def scheme_of(targets, key):
         layout, weights = SCHEMES[key]
         inputs = None if layout == "pack-quantized" else QuantizationArgs(type=weights.get("type", "int"))
-        return QuantizationScheme(
-            targets=targets, weights=QuantizationArgs(**weights), input_activations=inputs, format=layout
-        )
+        # compressed-tensors 0.20 refuses to write an order of activations, which published checkpoints still have.
+        settings = QuantizationArgs(**weights | {"actorder": None})
+        settings = settings.model_copy(update={"actorder": weights.get("actorder")})
+        return QuantizationScheme(targets=targets, weights=settings, input_activations=inputs, format=layout)
 
     schemes = {name: key and scheme_of([f"re:.*{name}$"], key) for name, key in others.items()}
     schemes[""] = scheme_of(["Linear"], default)
@@ -137,6 +140,8 @@ def compressed_tensors(default, **others):
         if scheme.input_activations:
             tensors["input_scale"] = torch.tensor([0.3])
         compressor = BaseCompressor.get_value_from_registry(SCHEMES[others.get(name.rpartition(".")[2], default)][0])
+        if settings.actorder and version("compressed-tensors") >= "0.20":
+            return _compress_in_order(compressor, ordered, tensors, scheme)
         stored = compressor.compress({"weight": weight, **tensors}, scheme)
         if settings.strategy == "block":
             # The package would guess the block's size from the shapes, which fails where the last one is short.
@@ -151,6 +156,15 @@ def compressed_tensors(default, **others):
         ignore=["lm_head", *(f"re:.*{name}$" for name, key in others.items() if not key)],
     )
     return config.model_dump(mode="json"), write
+
+
+def _compress_in_order(compressor, ordered, tensors, scheme):
+    """The package compresses the columns group by group, and they are then put back in their places."""
+    groups, bits = tensors.pop("weight_g_idx"), scheme.weights.num_bits
+    stored, places = compressor.compress({"weight": ordered, **tensors}, scheme), groups.argsort().argsort()
+    packed = pack_to_int32(unpack_from_int32(stored["weight_packed"], bits, ordered.shape)[:, places], bits)
+    weight = compressor.decompress(stored, scheme)["weight"][:, places]
+    return stored | {"weight_packed": packed, "weight_g_idx": groups}, weight
 
 
 def mixed():

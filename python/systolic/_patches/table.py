@@ -546,9 +546,34 @@ _OF_LIBRARIES = (
     ),
     Patch(
         "torchtitan:adapt_configs",
-        ("torchtitan.config.configs:CompileConfig.__post_init__",),
-        "Its default way to shard needs a later PyTorch, and one of its passes needs Inductor",
-        "torchtitan 0.3",
+        ("torchtitan.config.configs:TrainingConfig",),
+        "In 0.3 its default way to shard needs a later PyTorch, and one of its passes needs Inductor",
+        "torchtitan 0.3 and 0.4",
+        When.ACCELERATOR,
+    ),
+    Patch(
+        "torchtitan:adapt_placeholders",
+        ("torch_remat._placeholder:_null_storage",),
+        "TorchTitan's activation checkpointing makes tensors with a null address, which the device refuses",
+        "torch-remat 0.2",
+        When.STARTED,
+    ),
+    Patch(
+        "torchtitan:adapt_transforms",
+        ("torchtitan.tools.utils:device_type",),
+        "Its layers for asynchronous tensor parallelism call CUDA's kernels",
+        "torchtitan 0.4",
+        When.ACCELERATOR,
+        after="torchtitan.config.transform.async_tensor_parallel",
+    ),
+    Patch(
+        "torchtitan:adapt_attention",
+        (
+            "torchtitan.models.common.attention:create_varlen_metadata_for_document",
+            *(f"torch.nn.attention.varlen:_varlen_attn{name}.register_kernel" for name in ("", "_backward")),
+        ),
+        "From 0.4 on its models use varlen_attn, which has kernels only for CUDA",
+        "torchtitan 0.3 and 0.4",
         When.ACCELERATOR,
     ),
     Patch(
@@ -562,7 +587,7 @@ _OF_LIBRARIES = (
         "torchtitan:adapt_graph_passes",
         ("torchtitan.experiments.graph_trainer.passes:final_inductor_compile_passes",),
         "SimpleFSDP's passes estimate a GPU's times, and compile with Inductor",
-        "torchtitan 0.3",
+        "torchtitan 0.3 and 0.4",
         When.ACCELERATOR,
     ),
     Patch(
@@ -579,7 +604,7 @@ _OF_LIBRARIES = (
         "vllm:choose_no_quantization_method",
         ("vllm.config.vllm:VllmConfig._get_quantization_config",),
         "Its methods of quantization end in a GPU's kernels, and a platform cannot put its own in their place",
-        "vllm 0.32",
+        "vllm 0.32 and 0.36",
         When.IMPORTED,
     ),
     Patch(

@@ -1,4 +1,4 @@
-"""TorchTitan finds the device by itself, but its release 0.3 expects a later PyTorch, and for SimpleFSDP a GPU."""
+"""TorchTitan finds the device by itself, but some of its parts expect a GPU, and its release 0.3 a later PyTorch."""
 
 import datetime
 import functools
@@ -11,27 +11,63 @@ import torch
 import torch.distributed as dist
 
 _IS_TORCH_BEHIND = torch.__version__ < "2.14"
-_GPU_PASSES = (
-    "cudagraph_pass",
-    "joint_transformer_block_bucketing_reordering_pass",
-    "schedule_fsdp_comms_to_dense_regions_pass",
-)
+_GPU_PASSES = ("joint_transformer_block_bucketing_reordering_pass", "schedule_fsdp_comms_to_dense_regions_pass")
+_NO_ASYNC_TENSOR_PARALLELISM = 'Asynchronous tensor parallelism needs Inductor or CUDA\'s kernels, which "tpu" lacks'
+
+
+def _is_ours() -> bool:
+    from torchtitan.tools.utils import device_type
+
+    return bool(device_type == "tpu")
 
 
 def adapt_configs(module: ModuleType) -> None:
-    """TorchTitan's default way to shard, "spmd_types", gives FSDP plain tensors where 2.13 takes only DTensors."""
+    """The default way to shard of 0.3, "spmd_types", gives FSDP plain tensors where 2.13 takes only DTensors."""
+    import torchtitan
+
     parallelism = getattr(module, "ParallelismConfig", None)
-    if parallelism is None or "spmd_backend" not in parallelism.__dataclass_fields__:
+    if parallelism and "spmd_backend" in parallelism.__dataclass_fields__:
+        _add_check(module.CompileConfig, _check_compiler)
+        if _IS_TORCH_BEHIND:
+            parallelism.__init__.__kwdefaults__["spmd_backend"] = "partial_dtensor"
+            _add_check(parallelism, _check_sharding)
+    # A checkout that is not installed calls itself 0.0.0.
+    elif not torchtitan.__version__.startswith(("0.4.", "0.0.0")) or torch.__version__ < "2.15":
         warnings.warn(
-            "Systolic supports TorchTitan 0.3, and this is another release. From 0.4 on it needs a later PyTorch than "
-            "2.13. Run: pip install 'torchtitan==0.3.*'",
+            "Systolic supports TorchTitan 0.3 with torch 2.13, and 0.4 with torch 2.15, but this is "
+            f"{torchtitan.__version__} with torch {torch.__version__}. Install one of those pairs",
             stacklevel=1,
         )
-        return
-    _add_check(module.CompileConfig, _check_compiler)
-    if _IS_TORCH_BEHIND:
-        parallelism.__init__.__kwdefaults__["spmd_backend"] = "partial_dtensor"
-        _add_check(parallelism, _check_sharding)
+
+
+def adapt_attention(_module: ModuleType) -> None:
+    from systolic._patches import torchtitan_varlen
+
+    torchtitan_varlen.register_kernels()
+
+
+def adapt_placeholders(module: ModuleType) -> None:
+    """Recomputation puts a tensor with a null address in place of each result that it skips.
+
+    The device's storages have no memory until they are used, so an ordinary one costs as little.
+    """
+    null_storage = module._null_storage
+
+    def unused_storage(size: int, device: torch.device) -> Any:
+        return torch.UntypedStorage(size, device=device) if device.type == "tpu" else null_storage(size, device)
+
+    vars(module)["_null_storage"] = unused_storage
+
+
+def adapt_transforms(_module: ModuleType) -> None:
+    """From 0.4 on, a transform of the model's configuration asks for asynchronous tensor parallelism."""
+    from torchtitan.config.transform.async_tensor_parallel import AsyncTensorParallelTransform
+
+    def refuse(*_arguments: object) -> None:
+        raise ValueError(f"{_NO_ASYNC_TENSOR_PARALLELISM}. Leave out AsyncTensorParallelTransform")
+
+    if _is_ours():
+        AsyncTensorParallelTransform.transform = refuse
 
 
 def adapt_distributed(_module: ModuleType) -> None:
@@ -41,22 +77,26 @@ def adapt_distributed(_module: ModuleType) -> None:
 
 def adapt_graph_passes(module: ModuleType) -> None:
     """SimpleFSDP's trainer traces a step as one graph. XLA replaces the passes that schedule and compile it."""
-    from torchtitan.tools.utils import device_type
-
-    if device_type != "tpu":
+    if not _is_ours():
         return
 
     def final_passes(_config: object, *, boxed_codegen: bool = False, **_options: object) -> list[Callable[..., Any]]:
-        # A pipeline's stages take their arguments as a list, which this pass arranges. It finds no region to compile.
+        # The stages of a pipeline, and of accumulated gradients, take their arguments as a list. This pass arranges
+        # that, and finds no region to compile.
         return [functools.partial(module.regional_inductor_pass, boxed_codegen=True) if boxed_codegen else tpu_pass]
 
-    vars(module)["final_inductor_compile_passes"] = final_passes
-    for name in _GPU_PASSES:
+    def async_tensor_parallel_pass(*_arguments: object) -> None:
+        raise ValueError(f"{_NO_ASYNC_TENSOR_PARALLELISM}. Leave out compile.enable_async_tensor_parallel")
+
+    vars(module).update(
+        final_inductor_compile_passes=final_passes, async_tensor_parallel_pass=async_tensor_parallel_pass
+    )
+    for name in (*_GPU_PASSES, *({"cudagraph_pass"} & vars(module).keys())):
         setattr(module, name, functools.wraps(getattr(module, name))(lambda graph, *_, **__: graph))
 
 
 def tpu_pass(graph: torch.fx.GraphModule, examples: Sequence[Any]) -> torch.fx.GraphModule:
-    """Compiles the whole graph for the device. TorchTitan logs this name, and `--compile.disable_passes` takes it."""
+    """Compiles the whole graph for the device. TorchTitan logs this name, and `compile.disable_passes` takes it."""
     from systolic._compile.backend import compile_graph
 
     with torch.no_grad():
@@ -88,10 +128,5 @@ def _check_sharding(config: Any) -> None:
 
 
 def _check_compiler(config: Any) -> None:
-    from torchtitan.tools.utils import device_type
-
-    if config.enable_async_tensor_parallel and device_type == "tpu":
-        raise ValueError(
-            'Asynchronous tensor parallelism is a pass of Inductor, which does not compile for "tpu". Leave out '
-            "--compile.enable_async_tensor_parallel"
-        )
+    if config.enable_async_tensor_parallel and _is_ours():
+        raise ValueError(f"{_NO_ASYNC_TENSOR_PARALLELISM}. Leave out --compile.enable_async_tensor_parallel")

@@ -11,7 +11,7 @@ _SPECIAL = {"bos_token": "<s>", "eos_token": "</s>"}
 
 
 def write(folder):
-    """Returns the trainer's arguments for them."""
+    """Returns the arguments for them of TorchTitan 0.3's trainer."""
     words = [f"w{number}" for number in range(_VOCABULARY - len(_SPECIAL))]
     tokenizer = Tokenizer(models.WordLevel({word: i for i, word in enumerate([*_SPECIAL.values(), *words])}))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()

@@ -1,4 +1,4 @@
-"""What Systolic changes in TorchTitan as that is imported. No trainer is started."""
+"""What Systolic changes in TorchTitan 0.3 as that is imported. No trainer is started."""
 
 import datetime
 import types
@@ -27,7 +27,7 @@ def test_what_cannot_work_is_refused(option, fix, capsys):
 
 
 def test_another_release_gets_a_warning():
-    with pytest.warns(UserWarning, match="supports TorchTitan 0.3"):
+    with pytest.warns(UserWarning, match="supports TorchTitan 0.3 with torch 2.13, and 0.4 with"):
         adapt_configs(types.ModuleType("torchtitan.config.configs"))
 
 
