@@ -83,6 +83,10 @@ def test_adapters_share_batches_and_take_turns_in_the_slots(folder, models):
             save_adapter(models["base"], folder / "bad", target_modules=["q_proj"], **options)
             with pytest.raises(ValueError, match=cause):
                 core.add_lora(LoRARequest("bad", 9, str(folder / "bad")))
+        for sizes in ({"hidden_size": 32}, {"intermediate_size": 32}, {"num_key_value_heads": 1}):
+            save_adapter(save_tiny(folder / "smaller", **sizes), folder / "bad", **KINDS["some"])
+            with pytest.raises(ValueError, match="trained for this model"):
+                core.add_lora(LoRARequest("bad", 9, str(folder / "bad")))
         assert tokens_of(complete(llm, prompts[:4], 12, adapters=adapters[:4])) == expected[:4]
 
 

@@ -41,9 +41,11 @@ def distribution(scores, temperature, min_p=0, top_k=None, top_p=math.inf):
 # It comes first, as the engine that the others share must see no compile.
 def test_processed_logprobs_are_those_of_the_distribution(folder, model):
     options = [{"temperature": 0.7, "top_k": 4}, {"temperature": 0.02}, {"temperature": 1, "top_p": 0.3}]
+    # In float32, the weights of all but the best token underflow.
+    options.append({"temperature": 0.01, "top_k": 15})
     sizes = {"compile_sizes": [8]}
     with engine(folder, logprobs_mode="processed_logprobs", compilation_config=sizes) as llm:
-        outputs = complete(llm, [PROMPT] * 3, 1, [each | {"logprobs": 20} for each in options])
+        outputs = complete(llm, [PROMPT] * 4, 1, [each | {"logprobs": 20} for each in options])
     for output, each in zip(outputs, options, strict=True):
         (row,), expected = output.outputs[0].logprobs, distribution(logprobs(model, PROMPT)[-1], **each).log()
         scores = {token: score.logprob for token, score in row.items()}

@@ -112,6 +112,12 @@ def test_logprobs_of_the_prompt_and_of_the_answer(server, model, tokenizer):
     torch.testing.assert_close(torch.tensor(best), expected[-4:].topk(3).values, atol=1e-3, rtol=0)
 
 
+def test_a_prompt_of_one_token_has_no_logprobs(server, model):
+    choice = server.complete([504], 2, logprobs=1, prompt_logprobs=1)
+    assert choice.prompt_logprobs == [None]
+    assert choice.token_ids == greedy(model, [504], 2)
+
+
 def test_a_seed_repeats_a_random_answer(server, tokenizer):
     options = {"temperature": 1.2, "top_k": 50, "top_p": 0.95, "min_p": 0.01, "presence_penalty": 0.5}
     first, again, other = (

@@ -91,7 +91,9 @@ class Generation:
         for request in {row.request for choice in choices for row in choice.rows}:
             if _awaits_prompt_scores(request):
                 table = _table(self._prompt_scores.pop(request, []))
-                output.prompt_logprobs_dict[request.name] = LogprobsTensors(*map(torch.from_numpy, table))
+                # A prompt of one token has no rows. NumPy gives those a stride of 0, which vLLM cannot serialize.
+                tensors = (torch.from_numpy(each).clone(memory_format=torch.contiguous_format) for each in table)
+                output.prompt_logprobs_dict[request.name] = LogprobsTensors(*tensors)
         outcome = Outcome(output, choices)
         if self._is_asynchronous:
             self._launcher.pending.replace([(choice.rows, choice.tokens) for choice in choices])

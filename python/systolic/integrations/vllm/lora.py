@@ -14,6 +14,7 @@ from vllm.lora.layers import VocabParallelEmbeddingWithLoRA
 from vllm.lora.model_manager import LRUCacheLoRAModelManager
 from vllm.lora.worker_manager import LRUCacheWorkerLoRAManager
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
+from vllm.model_executor.layers.linear import LinearBase, QKVParallelLinear
 from vllm.model_executor.models import supports_lora
 
 from systolic.integrations._programs import Programs
@@ -83,6 +84,18 @@ class _Layers(LRUCacheLoRAModelManager):
     def is_bypassed(self, name: str) -> bool:
         return f"{name}.".startswith(self._bypassed)
 
+    def weight_shapes(self) -> Iterator[tuple[str, tuple[int, int]]]:
+        """The whole shape of each linear layer, under the name that an adapter has for it."""
+        for name, module in self.modules.items():
+            if isinstance(layer := module.base_layer, LinearBase):
+                sizes = getattr(layer, "output_sizes", [layer.output_size])
+                if isinstance(layer, QKVParallelLinear):
+                    # Its own sizes count the copies of a head that several ranks share.
+                    sizes = [sizes[0], *(size // layer.num_kv_head_replicas for size in sizes[1:])]
+                yield name, (sum(sizes), layer.input_size)
+                if len(parts := self.packed_modules.get(name, ())) == len(sizes):
+                    yield from ((part, (size, layer.input_size)) for part, size in zip(parts, sizes, strict=True))
+
     def _get_punica_wrapper(self, module_name: str) -> Any:
         return None if self.is_bypassed(module_name) else super()._get_punica_wrapper(module_name)
 
@@ -93,7 +106,14 @@ class _Manager(LRUCacheWorkerLoRAManager):
     def _load_adapter(self, lora_request: Any) -> Any:
         adapter, layers = super()._load_adapter(lora_request), self._adapter_manager
         known = {*layers.modules, *(name for names in layers.packed_modules.values() for name in names)}
+        shapes = dict(layers.weight_shapes())
         for name, weights in adapter.loras.items():
+            # vLLM would pad a smaller matrix with zeros.
+            if (shape := (len(weights.lora_b), weights.lora_a.shape[1])) != shapes.get(name, shape):
+                raise ValueError(
+                    f"the LoRA weights of {name} are for a layer of shape {shape}, but the model's has {shapes[name]}; "
+                    "use an adapter that was trained for this model"
+                )
             # Through a product with zero, it would reach the rows of other adapters.
             if not (weights.lora_b * weights.scaling).isfinite().all():
                 raise ValueError(

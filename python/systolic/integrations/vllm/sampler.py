@@ -85,6 +85,12 @@ def _truncate(weights: torch.Tensor, limit: torch.Tensor, limits_mass: torch.Ten
     return weights.where(bits >= threshold, 0)
 
 
+def _restore(logits: torch.Tensor, weights: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:
+    """Gives a weight to each of a row's best tokens, since top-k keeps even those whose weights have underflowed."""
+    nearness = 1 / (1 + (logits.amax(1, keepdim=True) - logits))
+    return weights.maximum(_truncate(nearness, counts, torch.zeros_like(counts, dtype=torch.bool)))
+
+
 def _process(
     logits: torch.Tensor, temperature: torch.Tensor, weights: torch.Tensor, limited: torch.Tensor
 ) -> torch.Tensor:
@@ -126,6 +132,7 @@ class Sampler:
         self._score = Programs(functools.partial(_score, count=max(most, 1), normalizes=normalizes))
         self._mask, self._edit = Programs(_mask), Programs(_edit)
         self._weigh, self._truncate, self._draw = Programs(_weigh), Programs(_truncate), Programs(_draw)
+        self._restore = Programs(_restore)
         self._mask_always = None
         if masked := versions.masked_tokens(model_config):
             allowed = np.isin(np.arange(model_config.get_vocab_size()), masked, invert=True)
@@ -141,7 +148,7 @@ class Sampler:
         weights = self._truncate(self._weigh(logits, ones, ones), ones, np.array(True))
         self._draw(weights, ones, likeliest)
         if self._process:
-            self._process(logits, ones, weights, ones > 0)
+            self._process(logits, ones, self._restore(logits, weights, ones), ones > 0)
         self.score(logits, likeliest, []).wait()
 
     def choose(
@@ -163,6 +170,10 @@ class Sampler:
             weights, limited = self._weights(processed, temperatures, options)
             tokens = self._draw(weights, _column([self._uniform(each) for each in requests], len(logits), 0), tokens)
             if is_scored and self._process:
+                # The other limits drop a token that has no weight.
+                counts = [each.top_k if each.top_p == 1 and not each.min_p else 1 for each in options]
+                if max(counts) > 1:
+                    weights = self._restore(processed, weights, _column(counts, len(logits), 1))
                 processed = self._process(processed, temperatures, weights, limited)
         if not is_scored:
             return tokens, None
