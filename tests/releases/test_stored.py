@@ -42,7 +42,7 @@ def test_a_checkpoint_resumes_to_the_same_losses(release, fuses):
 def test_a_librarys_checkpoint_does_so_by_its_random_state(release, library):
     assert resume(release / library)[0] < 1e-5
     for state in (release / library).rglob("rng_state_tpu_0.pth"):
-        state.unlink()
+        torch.save(torch.zeros(16, dtype=torch.uint8), state)
     assert resume(release / library)[0] > 1e-3
 
 
