@@ -147,6 +147,7 @@ def _as_batch(packed: Tensor) -> Tensor:
 
 def _block_mask(start: Tensor, stop: Tensor, key_count: int) -> tuple[Any, ...]:
     """It lists, for each block of queries, the blocks of keys from the first that any of them sees to the last."""
+
     def by_block(bounds: Tensor, neutral: int) -> Tensor:
         padded = torch.nn.functional.pad(bounds.where(start < stop, neutral), (0, -len(bounds) % _BLOCK), value=neutral)
         return padded.view(-1, _BLOCK)
