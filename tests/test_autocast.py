@@ -18,7 +18,9 @@ def test_every_op_that_cuda_casts_is_cast():
         chosen = (name for name in names if name.startswith("aten::") and "cudnn" not in name)
         return {name for name in chosen if torch._C._dispatch_has_kernel_for_dispatch_key(name, key)}
 
-    assert ops_with("AutocastPrivateUse1") == ops_with("AutocastCUDA")
+    # Those that take the names of dimensions call the ones that take numbers. With 2.11, CUDA lacks rms_norm.
+    theirs = {name for name in ops_with("AutocastCUDA") if "name" not in name.lower()} | {"aten::rms_norm"}
+    assert ops_with("AutocastPrivateUse1") == theirs
 
 
 def test_each_policy(mode):

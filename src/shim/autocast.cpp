@@ -5,6 +5,7 @@
 #include <ranges>
 
 #include "shim/shim.h"
+#include "shim/versions.h"
 
 // Their header, ATen/autocast_mode.h, includes all of ATen.
 namespace at::autocast {
@@ -33,8 +34,9 @@ constexpr std::pair<Policy, std::string_view> kPolicies[] = {
      "_upsample_bicubic2d_aa _upsample_bilinear2d_aa _upsample_nearest_exact1d _upsample_nearest_exact2d "
      "_upsample_nearest_exact3d acos asin binary_cross_entropy binary_cross_entropy_with_logits cdist cosh "
      "cosine_embedding_loss cosine_similarity dist erfinv exp expm1 frobenius_norm.dim group_norm "
-     "hinge_embedding_loss huber_loss kl_div l1_loss layer_norm log log10 log1p log2 logsumexp margin_ranking_loss "
-     "mse_loss multi_margin_loss multilabel_margin_loss native_layer_norm nll_loss nll_loss2d norm.Scalar "
+     "hinge_embedding_loss huber_loss kl_div l1_loss layer_norm linalg_matrix_sqrth log log10 log1p log2 logsumexp "
+     "margin_ranking_loss mse_loss multi_margin_loss multilabel_margin_loss native_layer_norm nll_loss nll_loss2d "
+     "norm.Scalar "
      "norm.ScalarOpt_dim nuclear_norm nuclear_norm.dim pdist poisson_nll_loss pow.Scalar pow.Tensor_Scalar "
      "pow.Tensor_Tensor reciprocal renorm rms_norm rsqrt sinh smooth_l1_loss soft_margin_loss softplus tan "
      "triplet_margin_loss upsample_bicubic2d upsample_bilinear2d upsample_linear1d upsample_nearest1d "
@@ -94,9 +96,11 @@ TORCH_LIBRARY_IMPL(_, AutocastPrivateUse1, m) { m.fallback(torch::CppFunction::m
 
 TORCH_LIBRARY_IMPL(aten, AutocastPrivateUse1, m) {
   for (auto [policy, names] : kPolicies)
-    for (auto name : names | std::views::split(' '))
-      m.impl(std::string(name.begin(), name.end()).c_str(),
-             torch::CppFunction::makeFromBoxedFunctor(std::make_unique<AutocastKernel>(policy)));
+    for (auto part : names | std::views::split(' ')) {
+      std::string name(part.begin(), part.end());
+      if (is_in_some_versions_only(name) && !c10::Dispatcher::singleton().findSchema({"aten::" + name, ""})) continue;
+      m.impl(name.c_str(), torch::CppFunction::makeFromBoxedFunctor(std::make_unique<AutocastKernel>(policy)));
+    }
 }
 
 }  // namespace systolic

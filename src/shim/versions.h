@@ -21,7 +21,8 @@ namespace systolic {
 
 // Rows of the op table whose op came after 2.11, or went after 2.13. Any other that PyTorch lacks is a misspelling.
 inline bool is_in_some_versions_only(std::string_view op) {
-  return op == "_upsample_lanczos2d_aa" || op == "_upsample_lanczos2d_aa_backward" || op == "cholesky";
+  return op == "_upsample_lanczos2d_aa" || op == "_upsample_lanczos2d_aa_backward" || op == "cholesky" ||
+         op == "linalg_matrix_sqrth" || op == "linalg_polar";
 }
 
 // The only name in older ones, and an alias in newer ones.

@@ -88,7 +88,8 @@ def _tolerances(info):
     for decorator in info.decorators:
         if getattr(decorator, "cls_name", None) not in VALUE_SUITES:
             continue
-        if getattr(decorator, "device_type", None) not in {None, "cpu", "cuda"}:
+        devices = getattr(decorator, "device_type", None) or "cpu"
+        if not {"cpu", "cuda"} & ({devices} if isinstance(devices, str) else set(devices)):
             continue
         if not getattr(decorator, "active_if", True):
             continue

@@ -1,4 +1,5 @@
-// spectral.c: eigh and svd, and the pseudoinverses and least squares made from them.
+// spectral.c: eigh and svd, and what is made from them: roots, polar factors, pseudoinverses and least squares.
+#include <inttypes.h>
 #include <strings.h>
 
 #include "base/memory.h"
@@ -33,6 +34,34 @@ static Val lower_linalg_svd(Builder *b, Args *args) {
   if (!arg_bool(args, 2)) return val_tuple(b, VALS(none, values, none));
   Val right = result_matrices(b, args, matrix_adjoint(b, s.right), batch);
   return val_tuple(b, VALS(result_matrices(b, args, s.left, batch), values, right));
+}
+
+// The Hermitian matrix with these eigenvectors and eigenvalues. The mean makes it so in its last bits too.
+static Val compose_hermitian(Builder *b, Val vectors, Val values) {
+  Val x = v_matmul_precisely(b, v_mul(b, vectors, values), matrix_adjoint(b, vectors));
+  return v_mul(b, v_add(b, x, matrix_adjoint(b, x)), v_like(b, x, 0.5));
+}
+
+// linalg_matrix_sqrth(Tensor self) -> Tensor
+static Val lower_linalg_matrix_sqrth(Builder *b, Args *args) {
+  Val a = arg_square_matrices(b, args, 0);
+  Shape batch = matrix_batch(a);
+  Spectrum s = decompose_hermitian(b, matrix_hermitian(b, matrix_stack(b, a, batch), false));
+  Val roots = v_sqrt(b, v_max(b, s.values, v_like(b, s.values, 0)));
+  return unstack(b, compose_hermitian(b, s.left, roots), batch);
+}
+
+// linalg_polar(Tensor A) -> (Tensor U, Tensor H)
+static Val lower_linalg_polar(Builder *b, Args *args) {
+  Val a = arg_matrices(b, args, 0);
+  int64_t rows = matrix_rows(b, a), columns = matrix_columns(b, a);
+  REQUIRE(b, rows >= columns,
+          "input must have at least as many rows as columns, but got %" PRId64 " by %" PRId64 " matrices", rows,
+          columns);
+  Shape batch = matrix_batch(a);
+  Spectrum s = checked_svd(b, matrix_stack(b, a, batch), false);
+  Val unitary = v_matmul_precisely(b, s.left, matrix_adjoint(b, s.right));
+  return val_tuple(b, VALS(unstack(b, unitary, batch), unstack(b, compose_hermitian(b, s.right, s.values), batch)));
 }
 
 static Val largest_value(Builder *b, Spectrum s) { return largest_magnitude(b, s.values, DIM_BIT(COLUMNS)); }
@@ -137,6 +166,8 @@ static Val lower_linalg_lstsq(Builder *b, Args *args) {
 const OpDef spectral_ops[] = {
     {"_linalg_eigh", lower_linalg_eigh, LINALG_DTYPES},
     {"_linalg_svd", lower_linalg_svd, LINALG_DTYPES},
+    {"linalg_matrix_sqrth", lower_linalg_matrix_sqrth, LINALG_DTYPES},
+    {"linalg_polar", lower_linalg_polar, LINALG_DTYPES},
     {"linalg_pinv.atol_rtol_tensor", lower_linalg_pinv, LINALG_DTYPES, CASTS_OUT},
     {"linalg_lstsq", lower_linalg_lstsq, LINALG_DTYPES, CASTS_OUT, .measure = measure_linalg_lstsq},
     {0},
