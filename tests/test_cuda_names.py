@@ -16,9 +16,8 @@ PUBLIC = {*torch.cuda.__all__, "AcceleratorError", "OutOfMemoryError", "gds", "g
 
 
 def test_each_name_is_here_or_has_a_reason():
-    assert {name for name in PUBLIC if not hasattr(torch.tpu, name)} == {
-        name for name in _absent.REASONS if "." not in name
-    }
+    assert {name for name in PUBLIC if not hasattr(torch.tpu, name)} == PUBLIC & set(_absent.REASONS)
+    assert not [name for name in _absent.REASONS if hasattr(torch.tpu, name)]
     with pytest.raises(AttributeError, match=r"torch\.tpu has no nccl: .* Use torch\.distributed"):
         _ = torch.tpu.nccl
     with pytest.raises(AttributeError, match=r"no memory\._record_memory_history: .*memory_summary"):
@@ -39,7 +38,8 @@ def test_functions_take_the_same_keywords():
         theirs = getattr(torch.cuda, name)
         if inspect.isfunction(theirs) or name in ("graph", "device", "device_of", "StreamContext"):
             wanted, taken = (list(inspect.signature(each).parameters) for each in (theirs, getattr(torch.tpu, name)))
-            assert taken[: len(wanted)] == wanted, name
+            # Ours also take those that only a later version of PyTorch has.
+            assert [each for each in taken if each in wanted] == wanted, name
 
 
 def test_the_summary_and_the_other_figures_follow_the_tensors():

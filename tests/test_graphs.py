@@ -1,5 +1,6 @@
 """Graphs that are captured and replayed, against the same steps run eagerly."""
 
+import contextlib
 import copy
 import gc
 import threading
@@ -216,6 +217,28 @@ def test_a_host_read_names_its_line_and_loses_nothing(read):
         x.mul_(2)
     graph.replay()
     assert x.tolist() == [2] * 3
+
+
+def test_hooks_follow_captures_and_replays():
+    graph, x, seen = torch.tpu.TPUGraph(), torch.zeros(2).to("tpu"), []
+    events = ["capture_start", "capture_end", "replay_start", "replay_end"]
+    with contextlib.ExitStack() as handles:
+        for event in events:
+            register_for_all = getattr(torch.tpu.graphs, f"register_graph_{event}_hook")
+            handles.enter_context(register_for_all(lambda given, event=event: seen.append((event, given))))
+            handles.enter_context(getattr(graph, f"register_{event}_hook")(seen.append))
+        with torch.tpu.graph(graph):
+            x += 1
+        graph.replay()
+    graph.replay()
+    assert seen == [each for event in events for each in ((event, graph), graph)]
+    assert x.tolist() == [2, 2]
+
+    failing = torch.tpu.TPUGraph()
+    failing.register_capture_start_hook(lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError), torch.tpu.graph(failing):
+        pass
+    assert not torch.tpu.is_current_stream_capturing()
 
 
 def test_misuse_is_refused():

@@ -16,6 +16,11 @@ _GROUPS = {
     ),
     "ExternalStream get_stream_from_external": "no other library has streams on this device. Use torch.tpu.Stream()",
     "GreenContext green_contexts": "a device's cores cannot be divided. Give each process a device of its own",
+    "export_dot export_graph_data graph_annotations graphs.register_graph_destroy_hook "
+    "graphs.register_graph_instantiate_hook": (
+        "it serves tools that follow the nodes of CUDA's graphs, and a graph here is one XLA program. Use "
+        "TPUGraph.debug_dump, and label ops with torch.tpu.profiler.named_scope"
+    ),
     "gds": "files cannot be read straight into the device's memory. Use torch.load with map_location='tpu'",
     "jiterator": "it compiles CUDA source. Use torch.compile, or torch.tpu.pallas",
     "nccl": "it calls NCCL on several devices of one process. Use torch.distributed, with a process for each device",

@@ -21,6 +21,8 @@ def make_graphed_callables(
     num_warmup_iters: int = 3,
     allow_unused_input: bool = False,
     pool: tuple[int, int] | None = None,
+    capture_error_mode: str = "global",
+    enable_annotations: bool = False,
 ) -> Any:
     """As `torch.cuda.make_graphed_callables`. Each call returns tensors of its own, which later calls leave alone."""
     if torch.is_autocast_enabled("tpu") and torch.is_autocast_cache_enabled():

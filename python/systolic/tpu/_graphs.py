@@ -7,9 +7,11 @@ from types import TracebackType
 from typing import Any
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
 from systolic import _C
 from systolic.tpu import streams
+from systolic.tpu._graph_hooks import OF_ALL_GRAPHS, Hook, Hooks
 
 _pool_numbers = itertools.count(1)
 
@@ -29,6 +31,7 @@ class TPUGraph(_C.Graph):
 
     def __init__(self, keep_graph: bool = False) -> None:
         super().__init__()
+        self._hooks = Hooks()
 
     def capture_begin(self, pool: tuple[int, int] | None = None, capture_error_mode: str = "global") -> None:
         """From now on this thread's ops, and those of its backward passes, are captured and do not run."""
@@ -37,6 +40,38 @@ class TPUGraph(_C.Graph):
                 f"capture_error_mode must be global, thread_local or relaxed, but got {capture_error_mode!r}"
             )
         super().capture_begin()
+        try:
+            self._announce("capture_start")
+        except BaseException:
+            self.reset()
+            raise
+
+    def capture_end(self) -> None:
+        super().capture_end()
+        self._announce("capture_end")
+
+    def replay(self) -> None:
+        self._announce("replay_start")
+        try:
+            super().replay()
+        finally:
+            self._announce("replay_end")
+
+    def _announce(self, event: str) -> None:
+        OF_ALL_GRAPHS.run(event, self)
+        self._hooks.run(event, self)
+
+    def register_capture_start_hook(self, hook: Hook) -> RemovableHandle:
+        return self._hooks.add("capture_start", hook)
+
+    def register_capture_end_hook(self, hook: Hook) -> RemovableHandle:
+        return self._hooks.add("capture_end", hook)
+
+    def register_replay_start_hook(self, hook: Hook) -> RemovableHandle:
+        return self._hooks.add("replay_start", hook)
+
+    def register_replay_end_hook(self, hook: Hook) -> RemovableHandle:
+        return self._hooks.add("replay_end", hook)
 
     def register_generator_state(self, generator: torch.Generator) -> None:
         """Only checks the generator, since a capture follows every one that it draws from."""
@@ -61,9 +96,10 @@ class graph(contextlib.AbstractContextManager[None]):  # noqa: N801 (torch.cuda'
         stream: torch.Stream | None = None,
         capture_error_mode: str = "global",
         enable_annotations: bool = False,
+        annotation_config: dict[str, Any] | None = None,
         check_input_liveness: bool = False,
     ) -> None:
-        # Neither of the last two is needed: a graph keeps the labels of named_scope, and keeps its inputs alive.
+        # None of the last three is needed: a graph keeps the labels of named_scope, and keeps its inputs alive.
         self._graph, self._stream = cuda_graph, stream
         self._arguments = (pool, capture_error_mode) if isinstance(cuda_graph, TPUGraph) else ()
         self._entered = contextlib.ExitStack()
