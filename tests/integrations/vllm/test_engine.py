@@ -2,6 +2,7 @@
 
 import pytest
 from vllm import EngineArgs
+from vllm.distributed import model_parallel_is_initialized
 
 from tests.integrations.vllm.engines import complete, engine, metric, tokens_of
 from tests.integrations.vllm.models import TINY_VOCABULARY, greedy, logprobs, random_prompts, save_tiny
@@ -86,6 +87,8 @@ def test_a_model_that_it_would_get_wrong_is_refused(tmp_path, kind, cause):
     save_tiny(tmp_path, kind)
     with pytest.raises(ValueError, match=f"does not support {cause}"), engine(tmp_path):
         pass
+    # An engine with experts could not start beside these groups.
+    assert not model_parallel_is_initialized()
 
 
 def test_the_plugin_stands_aside_when_the_device_is_off():

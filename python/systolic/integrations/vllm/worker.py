@@ -3,6 +3,7 @@
 import contextlib
 import math
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -42,14 +43,16 @@ class Worker(FeatureCalls, WorkerBase):
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
         if load_dummy_weights:
             self.load_config.load_format = "dummy"
-        self._model = weights.load_model(self.vllm_config)
-        self.features = Features(self.vllm_config, self._model)
+        with self._leaving_on_failure():
+            self._model = weights.load_model(self.vllm_config)
+            self.features = Features(self.vllm_config, self._model)
 
     def get_model(self) -> torch.nn.Module:
         return self._model
 
     def get_kv_cache_layer_configs(self) -> dict[str, Any]:
-        plans = caches.plans(self.vllm_config)
+        with self._leaving_on_failure():
+            plans = caches.plans(self.vllm_config)
         if not self.vllm_config.kv_transfer_config:
             return plans
         # vLLM frees the pages behind a sliding window, but a decoder resumes earlier than its prefill server ended.
@@ -116,6 +119,16 @@ class Worker(FeatureCalls, WorkerBase):
         with self._in_step():
             self.runner.launcher.step([], self.runner.token_buckets[0])
             torch.accelerator.synchronize()
+
+    @contextlib.contextmanager
+    def _leaving_on_failure(self) -> Iterator[None]:
+        """vLLM shuts down no worker whose model was refused, so this process's next engine would inherit its groups."""
+        try:
+            yield
+        except Exception:
+            if self.parallel_config.world_size == 1:
+                self.shutdown()
+            raise
 
     def _in_step(self) -> contextlib.AbstractContextManager[None]:
         return parallel.ending_on_failure(self.parallel_config, logger)
