@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import systolic
 from tests import ROOT
 from tests.ranks import LOOPBACK_ONLY, free_port
 from tests.support import run_python
@@ -18,7 +19,9 @@ PAGES = sorted(
 )
 MANUAL = "\n".join((ROOT / page).read_text() for page in PAGES)
 # The folders against which the pages name files.
-BASES = (".", "src", "python/systolic")
+# The package is not in the checkout when a wheel is tested.
+PACKAGE = Path(systolic.__file__).parent
+BASES = (".", "src", PACKAGE)
 # These belong to other projects, and neither our code nor our tests name them.
 FOREIGN_VARIABLES = {"CUDNN_ATTENTION", "PT_XLA_DEBUG", "TORCHDYNAMO_DISABLE", "VLLM_ALLOW_RUNTIME_LORA_UPDATING"}
 
@@ -123,9 +126,9 @@ def test_the_keys_of_stats_and_the_fields_of_a_report_are_the_documented_ones():
 
 def test_variables_exist_and_ours_are_all_documented():
     documented = set(re.findall(r"\b[A-Z][A-Z0-9]*(?:_[A-Z0-9]+)+\b", MANUAL))
-    ours = set(re.findall(r"\bTORCH_TPU_\w*[A-Z]\b", sources("python", "src")))
+    ours = set(re.findall(r"\bTORCH_TPU_\w*[A-Z]\b", sources(PACKAGE, "src")))
     assert {name for name in documented if name.startswith("TORCH_TPU_")} == ours
-    known = set(re.findall(r"\w+", sources("python", "src", "cmake", "tests", "benchmarks")))
+    known = set(re.findall(r"\w+", sources(PACKAGE, "src", "cmake", "tests", "benchmarks")))
     assert documented - known - FOREIGN_VARIABLES == set()
 
 

@@ -26,7 +26,8 @@ def gradient_on(device):
 def asking_is_no_use():
     assert torch.tpu.is_available()
     assert (torch.tpu.device_count(), torch.tpu.runtime()) == (1, "host")
-    assert torch.accelerator.current_accelerator() is None
+    # A build of PyTorch for CUDA names that, even without a GPU.
+    assert torch.accelerator.current_accelerator() != TPU
     with pytest.raises(RuntimeError, match=r"Systolic.*TORCH_TPU_PLATFORM=off"):
         torch.utils.rename_privateuse1_backend("npu")
 
@@ -59,8 +60,8 @@ def backward_of_fake_tensors():
 @case
 def earlier_answers_are_forgotten():
     torch.manual_seed(7)
-    assert torch.get_device_module() is torch.cpu
-    assert DefaultDeviceType.get_device_type() == "cpu"
+    assert torch.get_device_module() is not torch.tpu
+    assert DefaultDeviceType.get_device_type() != "tpu"
     torch.ones(1, device="tpu")
     assert DefaultDeviceType.get_device_type() == "tpu"
     assert torch.get_device_module() is torch.tpu
