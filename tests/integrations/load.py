@@ -35,8 +35,9 @@ def vllm(model, clients, flags):
     """Yields the server's address, and a function that gives each rank's statistics."""
     from benchmarks.vllm_server import serve
 
-    sizes = f"--max-model-len={CONTEXT}", f"--max-num-seqs={clients}", f"--num-gpu-blocks-override={CACHE_TOKENS // 16}"
-    with serve(model, "--dtype=float32", *sizes, *flags) as server:
+    sizes = f"--max-model-len={CONTEXT}", f"--max-num-seqs={clients}"
+    cache = "--block-size=16", f"--num-gpu-blocks-override={CACHE_TOKENS // 16}"
+    with serve(model, "--dtype=float32", *sizes, *cache, *flags) as server:
         yield server.url, server.device_stats
 
 
