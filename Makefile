@@ -99,7 +99,7 @@ conformance-h100: $(INSTALLED)-dev build
 	SYSTOLIC_TEST_THOROUGH=1 $(BIN)/python -m pytest tests/test_distributed.py -k 'accept and h100'
 
 distributed: $(INSTALLED)-dev libtpu-if-offered build
-	SYSTOLIC_TEST_THOROUGH=1 $(BIN)/python -m pytest tests/test_distributed.py tests/test_slices.py $(ARGS)
+	SYSTOLIC_TEST_THOROUGH=1 $(BIN)/python -m pytest $(patsubst %,tests/test_%.py,distributed slices sparse_tables) $(ARGS)
 
 zoo: $(INSTALLED)-torchvision build
 	$(BIN)/python -m tests.zoo --checks eager,lengths,compiled --jobs $(JOBS) --journal build/zoo.jsonl $(ARGS)

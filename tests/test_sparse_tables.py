@@ -11,7 +11,7 @@ from torch.tpu import ops
 
 from systolic.tpu.ops._sparse_partitions import word_size
 from tests.fake_machine import FakeMachine
-from tests.ranks import assert_passed, run_ranks
+from tests.ranks import assert_passed, run_ranks, thorough
 from tests.sparse_embeddings import CSR, RATE, expected_state, preprocessed, random, state_for, update
 from tests.support import assert_same, compiled, moved, run_python
 from tests.tpu_text import custom_calls, text_for
@@ -188,7 +188,7 @@ def test_the_calls_with_minibatching():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("version", ["v5p", "v7", "v8t"])
+@pytest.mark.parametrize("version", [pytest.param("v5p", marks=thorough), "v7", pytest.param("v8t", marks=thorough)])
 def test_each_chip_runs_its_own_calls(version, tmp_path):
     machine = FakeMachine(tmp_path, version, 1)
     machine.run_pytest(__file__, "-k", "test_values")
@@ -196,13 +196,16 @@ def test_each_chip_runs_its_own_calls(version, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("count", [2, 4])
+@pytest.mark.parametrize("count", [2, pytest.param(4, marks=thorough)])
 def test_tables_in_a_job_on_the_host(count):
     assert_passed(*run_ranks(count, "-m", "tests.ranks.sparse_core"))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("version", "count", "topology"), [("v6e", 2, "2,1"), ("v7", 4, None), ("v5e", 2, "2,1")])
+@pytest.mark.parametrize(
+    ("version", "count", "topology"),
+    [("v6e", 2, "2,1"), pytest.param("v7", 4, None, marks=thorough), pytest.param("v5e", 2, "2,1", marks=thorough)],
+)
 def test_tables_in_a_job_on_a_slice(version, count, topology, tmp_path):
     settings = {"TORCH_TPU_TOPOLOGY": topology} if topology else {}
     assert_passed(*FakeMachine(tmp_path, version, count).run_slice("sparse_core", **settings))
