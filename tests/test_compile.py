@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from systolic import testing
+from tests import versions
 from tests.support import (
     assert_one_native_call,
     assert_same,
@@ -325,6 +326,7 @@ def test_assigned_data_outlives_the_graph(requires_grad):
     assert x.tolist() == [1, 2, 3]
 
 
+@versions.needs_torch("2.13", "cannot trace a recurrent layer")
 def test_recurrent_layers_compile_whole():
     lstm, x = nn.LSTM(4, 5), torch.randn(3, 2, 4)
     on_device = torch.compile(copy.deepcopy(lstm).to("tpu"), fullgraph=True)

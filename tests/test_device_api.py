@@ -111,7 +111,8 @@ def test_pinned_memory_and_non_blocking_copies(mode):
     torch.accelerator.synchronize()
     assert downloaded.tolist() == [1, 2, 3, 4, 5, 6]
     (batch,) = torch.utils.data.DataLoader(torch.ones(2, 3), 2, pin_memory=True)
-    torch.accelerator.empty_host_cache()
+    if torch.__version__ >= "2.12":
+        torch.accelerator.empty_host_cache()
     assert batch.is_pinned()
 
 

@@ -17,6 +17,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.tpu.offline import trace_job
 
 from examples import trace_llama
+from tests import versions
 from tests.support import counted
 from tests.test_offline import check
 
@@ -59,7 +60,7 @@ def test_weights_that_are_gathered_one_by_one_each_overlap_a_product():
             y = x
             for shards in layers:
                 y = nn.functional.linear(
-                    y, *(functional.all_gather_single(each, 0, dist.group.WORLD) for each in shards)
+                    y, *(versions.functional_all_gather(each, 0, dist.group.WORLD) for each in shards)
                 )
             return y
 

@@ -20,6 +20,7 @@ from torch.tpu.pallas import get_pallas_mesh, jax_op
 from systolic import _C, testing
 from systolic._offline import tracing
 from systolic.recording import Recording
+from tests import versions
 from tests.ranks.kernels import ring_shift
 from tests.support import assert_same, compiled, counted, donors_in, for_each_target, moved, needs_libtpu, programs_in
 
@@ -156,7 +157,7 @@ def four_ranks():
 
 @pytest.mark.parametrize("ranks", [[0, 1, 2, 3], [3, 1]])
 def test_remote_copies_lower_to_one_program_for_the_group(four_ranks, ranks):
-    group = dist.new_group(ranks, sort_ranks=False)
+    group, _ = versions.new_group(ranks)
     shift, x = ring_shift(get_pallas_mesh("x", process_group=group)), torch.empty(8, 128, device="meta")
     recorded = tracing.trace(lambda x: shift(x.sin()), [x], {}).recorded
     text = recorded.stablehlo(_C.PRINT_LOCATED)

@@ -9,6 +9,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from systolic import _C
 from systolic._offline import tracing
+from tests import versions
 from tests.fake_machine import FakeMachine
 from tests.ranks import QUICK_COMPILES, assert_passed, thorough
 
@@ -88,7 +89,7 @@ def aliases(rank, count, *lists):
     """The lines before the module, in the program of a rank that reduces over each of these groups."""
     dist.init_process_group("fake", rank=rank, world_size=count, store=FakeStore())
     try:
-        groups = [dist.new_group(ranks, sort_ranks=False) for ranks in lists]
+        groups = [versions.new_group(ranks)[0] for ranks in lists]
 
         def step(x):
             for group in groups:
@@ -104,6 +105,7 @@ def test_offline_one_group_is_all_of_a_program():
     assert aliases(2, 8, [6, 2, 3]) == ["3", "[[0, 1, 2]]"]
 
 
+@versions.needs_torch("2.12", "sorts the ranks of every group")
 def test_offline_siblings_are_taken_for_the_axes_of_a_mesh():
     expected = ["4", "[[0, 1], [2, 3]]", "[[2, 0], [3, 1]]"]
     assert aliases(0, 8, [0, 1], [2, 0]) == aliases(7, 8, [6, 7], [7, 5]) == expected

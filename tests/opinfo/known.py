@@ -4,6 +4,8 @@ import dataclasses
 import fnmatch
 from collections.abc import Callable
 
+import torch
+
 MAX_FACTOR = 10
 
 
@@ -176,6 +178,18 @@ TABLE = [
         dtypes="f32",
         variants="grad*",
         when=lambda case: case.index == 7,
+    ),
+    Gap(
+        "complex mean neg",
+        "a wrong dtype raises RuntimeError, as with torch 2.13, where later versions raise NotImplementedError",
+        dtypes="errors",
+        when=lambda case: torch.__version__ >= "2.14" and case.index < 2,
+    ),
+    Gap(
+        "aminmax",
+        "two out= tensors that overlap are accepted, as with torch 2.13",
+        dtypes="errors",
+        when=lambda case: torch.__version__ >= "2.14" and case.index == 4,
     ),
     NotUnique("svd", "as for linalg.svd", invariants=lambda u, s, v: _svd_invariants(u, s, v.mH)),
     NotUnique("linalg.eigh", "an eigenvector's sign or phase is arbitrary", invariants=_eigh_invariants),

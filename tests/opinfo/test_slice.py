@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from systolic.recording import Recording
+from tests import versions
 from tests.opinfo import catalog, known
 from tests.opinfo.cases import ERRORS, FURTHER_VARIANTS, make_cases
 from tests.opinfo.device import Device
@@ -105,6 +106,7 @@ def test_any_dtype_is_either_lowered_or_refused(dtype):
     assert faults == []
 
 
+@versions.needs_torch("2.13", "lacks some of the entries")
 def test_every_known_row_names_an_entry():
     units = [(entry.name, dtype) for entry in catalog.all_entries() for dtype in [*DTYPES, ERRORS]]
     assert [row.entries for row in known.TABLE if not any(row.covers(*unit) for unit in units)] == []

@@ -10,6 +10,7 @@ import torch.distributed._functional_collectives as functional
 from torch.distributed import ReduceOp
 
 from systolic import testing
+from tests import versions
 from tests.ranks import chosen, job, registry
 from tests.support import assert_same
 
@@ -61,7 +62,7 @@ def each_reduction(m):
         ):
             parts, own = m.data(m.size, 5, dtype=dtype)
             scattered, expected = m.empty(5, dtype=dtype), functools.reduce(combine, parts)
-            dist.reduce_scatter_single(scattered, own, getattr(ReduceOp, name), m.group)
+            versions.reduce_scatter_single(scattered, own, getattr(ReduceOp, name), m.group)
             dist.all_reduce(own, getattr(ReduceOp, name), m.group)
             assert_same((own, scattered), (expected, expected[m.rank]), rtol=0, atol=0)
     parts, own = m.data(3, 5)
@@ -79,7 +80,7 @@ def each_dtype(m):
     for dtype in (*small, torch.int32, torch.uint32, torch.uint64, torch.float64, torch.complex32, torch.complex64):
         parts, own = m.data(4, dtype=dtype)
         gathered, sent = m.empty(m.size, 4, dtype=dtype), own.clone()
-        dist.all_gather_single(gathered, own, m.group)
+        versions.all_gather_single(gathered, own, m.group)
         dist.broadcast(sent, m.ranks[-1], m.group)
         dist.all_reduce(own, group=m.group)
         wide = torch.int64 if not (dtype.is_floating_point or dtype.is_complex) else torch.complex128
@@ -134,15 +135,15 @@ def views_and_parameters(m):
     dist.all_reduce(whole[:, ::2], group=m.group)
     assert_same((whole[:, ::2], whole[:, 1::2]), (sum(parts), torch.zeros_like(parts[0])))
     gathered, scattered, swapped = (strided(m.empty(rows, 3)) for rows in (2 * m.size**2, 2, 2 * m.size))
-    dist.all_gather_single(gathered, strided(own), m.group)
-    dist.reduce_scatter_single(scattered, strided(own), group=m.group)
+    versions.all_gather_single(gathered, strided(own), m.group)
+    versions.reduce_scatter_single(scattered, strided(own), group=m.group)
     dist.all_to_all_single(swapped, strided(own), group=m.group)
     assert_same(gathered, torch.cat(parts))
     assert_same(scattered, sum(parts).chunk(m.size)[m.rank])
     assert_same(swapped, torch.cat([part.chunk(m.size)[m.rank] for part in parts]))
     # The input lies within the output, as FSDP has it.
     gathered.zero_().chunk(m.size)[m.rank].copy_(own)
-    dist.all_gather_single(gathered, gathered.chunk(m.size)[m.rank], m.group)
+    versions.all_gather_single(gathered, gathered.chunk(m.size)[m.rank], m.group)
     assert_same(gathered, torch.cat(parts))
     weight = torch.nn.Parameter(own)
     dist.broadcast(weight, m.ranks[0], m.group)
@@ -181,11 +182,11 @@ def coalesced(m):
     gathered, scattered = [m.empty(m.size, *each.shape) for each in (x, y)], [m.empty(2), m.empty(1, 3)]
     with dist._coalescing_manager(m.group, x.device, async_ops=True) as manager:
         for output, own in zip(gathered, (x, y), strict=True):
-            dist.all_gather_single(output, own, m.group)
+            versions.all_gather_single(output, own, m.group)
     manager.wait()
     with dist._coalescing_manager(m.group):
         for output, own in zip(scattered, (x, y), strict=True):
-            dist.reduce_scatter_single(output, own, group=m.group)
+            versions.reduce_scatter_single(output, own, group=m.group)
     listed = [[torch.empty_like(x), torch.empty_like(y)] for _ in first]
     with warnings.catch_warnings(action="ignore"):
         dist.all_gather_coalesced(listed, [x, y], m.group)
@@ -213,8 +214,8 @@ def asynchronous(m):
 def functional_forms(m):
     parts, own = m.data(m.size, 2 * m.size)
     assert_same(functional.all_reduce(own, "avg", m.group) + 0, sum(parts) / m.size)
-    assert_same(functional.all_gather_single(own, 1, m.group) + 0, torch.cat(parts, 1))
-    assert_same(functional.reduce_scatter_single(own, "sum", 1, m.group) + 0, sum(parts).chunk(m.size, 1)[m.rank])
+    assert_same(versions.functional_all_gather(own, 1, m.group) + 0, torch.cat(parts, 1))
+    assert_same(versions.functional_reduce_scatter(own, "sum", 1, m.group) + 0, sum(parts).chunk(m.size, 1)[m.rank])
     assert_same(functional.all_to_all_single(own, None, None, m.group) + 0, torch.stack(parts)[:, m.rank])
 
 
@@ -347,8 +348,8 @@ def apart_bad_arguments(m):
     group, wide = {"group": m.group}, m.empty(m.size, m.size + 1, dtype=torch.float64)
     mistakes = {
         "band is not defined for float32": lambda: dist.all_reduce(own, ReduceOp.BAND, **group),
-        f"must hold {m.size} parts": lambda: dist.all_gather_single(m.empty(1), own, **group),
-        "must have one dtype": lambda: dist.all_gather_single(wide, own, **group),
+        f"must hold {m.size} parts": lambda: versions.all_gather_single(m.empty(1), own, **group),
+        "must have one dtype": lambda: versions.all_gather_single(wide, own, **group),
         "a tensor for each of the": lambda: dist.all_gather([own], own, **group),
         "root must be a rank": lambda: dist.broadcast(own, group_src=m.size, **group),
         "must be another rank": lambda: dist.batch_isend_irecv([dist.P2POp(dist.isend, own, dist.get_rank(), m.group)]),
@@ -369,7 +370,7 @@ def sub_groups():
     count = dist.get_world_size()
     lists = [list(range(count))[first::2][::-1] for first in (0, 1)]
     lists += [[3, 0], [2, 0, 1]] if count == 4 else []
-    groups = [dist.new_group(ranks, sort_ranks=False) for ranks in lists]
+    groups = [versions.new_group(ranks)[0] for ranks in lists]
     return [group for group in groups if group != dist.GroupMember.NON_GROUP_MEMBER]
 
 

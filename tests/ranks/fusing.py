@@ -11,6 +11,7 @@ import torch.distributed._functional_collectives as functional
 
 from systolic import _C
 from systolic._diagnostics import explain
+from tests import versions
 from tests.ranks import chosen, job, registry
 from tests.support import assert_same, counted
 
@@ -67,7 +68,7 @@ def compiled_gradients_are_fused_too():
     @torch.compile(fullgraph=True)
     @spmd_safe
     def loss(x):
-        return functional.all_gather_single(x * 2, 0, dist.group.WORLD).square().sum()
+        return versions.functional_all_gather(x * 2, 0, dist.group.WORLD).square().sum()
 
     x = own_tensor().requires_grad_()
     with collective_cuts() as cuts:
@@ -133,7 +134,7 @@ def one_rank_has_seen_other_sizes():
 def each_rank_slices_out_its_own_part():
     def step(x):
         part = x.chunk(dist.get_world_size())[dist.get_rank()] * 2
-        return functional.all_gather_single(part, 0, dist.group.WORLD) + 1
+        return versions.functional_all_gather(part, 0, dist.group.WORLD) + 1
 
     x = torch.arange(24.0).view(8, 3)
     for function in (spmd_safe(step), torch.compile(spmd_safe(step), fullgraph=True)):

@@ -12,6 +12,7 @@ from jax.experimental.pallas import tpu as pltpu
 from jax.sharding import PartitionSpec as P
 from torch.tpu.pallas import get_pallas_mesh, jax_op
 
+from tests import versions
 from tests.ranks import chosen, job, registry
 from tests.support import assert_same, compiled, counted
 
@@ -111,10 +112,10 @@ def a_donated_shard_is_given_up(rank, count):
 
 @case
 def positions_follow_the_group(rank, count):
-    ranks = [*range(1, count), 0]
+    group, ranks = versions.new_group([*range(1, count), 0])
     for mesh, position in (
         (get_pallas_mesh("x"), rank),
-        (get_pallas_mesh("x", process_group=dist.new_group(ranks, sort_ranks=False)), ranks.index(rank)),
+        (get_pallas_mesh("x", process_group=group), ranks.index(rank)),
     ):
 
         @jax_op("tests::placed", mesh=mesh, input_partition_specs=P("x"))
@@ -130,7 +131,7 @@ def positions_follow_the_group(rank, count):
 def subgroups(rank, count):
     """Those that hold this rank, with its position: some that the other ranks leave alone, then two at once."""
     for lists in ([[count - 1, 0]], [list(range(1, count))], [list(range(first, count, 2))[::-1] for first in (0, 1)]):
-        for ranks, group in [(ranks, dist.new_group(ranks, sort_ranks=False)) for ranks in lists]:
+        for group, ranks in [versions.new_group(ranks) for ranks in lists]:
             if rank in ranks:
                 yield group, ranks, ranks.index(rank)
 

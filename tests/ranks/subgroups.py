@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from systolic import testing
-from tests import strict_controls
+from tests import strict_controls, versions
 from tests.ranks import chosen, registry
 from tests.ranks.faults import fails
 from tests.support import assert_same, counted
@@ -21,12 +21,12 @@ FUSE = torch.tpu.EagerMode.DEFER_AND_FUSE
 
 def group_among(*lists, timeout=PATIENCE):
     """This rank's group and its members."""
-    groups = [(dist.new_group(ranks, sort_ranks=False, timeout=timeout), ranks) for ranks in lists]
+    groups = [versions.new_group(ranks, timeout=timeout) for ranks in lists]
     return next((each for each in groups if dist.get_rank() in each[1]), (None, None))
 
 
 def gathered(x, group):
-    dist.all_gather_single(result := x.new_empty(dist.get_world_size(group) * len(x)), x, group)
+    versions.all_gather_single(result := x.new_empty(dist.get_world_size(group) * len(x)), x, group)
     return result
 
 
