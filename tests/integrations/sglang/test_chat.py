@@ -107,6 +107,8 @@ def test_bad_and_abandoned_requests_leave_it_serving(server, model, tokenizer):
         server.openai.completions.create(model=CHAT_MODEL, prompt=[5] * 2000)
     with pytest.raises(openai.BadRequestError, match="vocab"):
         server.openai.completions.create(model=CHAT_MODEL, prompt=[10**6])
+    # This tokenizer adds no token of its own.
+    assert "no tokens" in server.http.post("/generate", json={"text": ""}).text
     with chat(server, "Write a very long story.", stream=True, max_tokens=500) as stream:
         next(chunk for chunk in stream if chunk.choices[0].delta.content)
     prompt = tokenizer.encode("Three and four make")

@@ -1,6 +1,8 @@
 """Scheduling and sampling, on a small random Llama, in one process and in two."""
 
 import collections
+import gzip
+import json
 import secrets
 
 import pytest
@@ -142,12 +144,31 @@ def test_penalties_biases_and_seeds(server, model):
         ("vocab", {"input_ids": [5, 10**6]}),
         ("vocab", {"input_ids": [5, -1]}),
         ("input_embeds", {"input_embeds": [[0.5] * 64]}),
+        ("no tokens", {"input_ids": [[5], []]}),
+        ("images", {"input_ids": [5, 6], "image_data": "data:image/png;base64,AAAA"}),
+        ("support bidir_prefix_len", {"input_ids": [5, 6], "bidir_prefix_len": 1}),
+        ("support return_hidden_states", {"input_ids": [5, 6], "return_hidden_states": True}),
+        ("return_routed_experts", {"input_ids": [5, 6], "return_routed_experts": True}),
+        ("radix", {"input_ids": [5, 6], "token_indices_to_pool": [1], "sampling_params": {"max_new_tokens": 0}}),
     ],
 )
 def test_a_request_that_it_cannot_answer_is_refused(server, name, fields):
     reply = server.http.post("/generate", json=fields)
     assert reply.status_code == 400
     assert name in reply.text
+
+
+def test_a_profile_has_the_devices_programs(server, tmp_path):
+    admin = {"Authorization": f"Bearer {ADMIN_KEY}"}
+    # The reason is only in the server's log. SGLang's answer to an exception also closes the connection.
+    refused = server.http.post("/start_profile", json={"activities": ["MEM"]}, headers=admin | {"Connection": "close"})
+    assert refused.status_code == 500
+    options = {"output_dir": str(tmp_path), "with_stack": False}
+    server.http.post("/start_profile", json=options, headers=admin).raise_for_status()
+    server.tokens(random_prompts(5), 2)
+    server.http.post("/stop_profile", headers=admin).raise_for_status()
+    (trace,) = tmp_path.glob("*TP-0*.trace.json.gz")
+    assert any(each.get("cat") == "kernel" for each in json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"])
 
 
 def test_new_weights_are_used(server, model, folder, tmp_path):

@@ -12,8 +12,9 @@ import torch
 from sglang.srt.arg_groups import model_hook
 from sglang.srt.arg_groups.choices import add_attention_backend_choices
 from sglang.srt.layers.attention.attention_registry import register_attention_backend
+from sglang.srt.managers.io_struct import ProfileReqOutput
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
-from sglang.srt.runtime_context import get_device, get_parallel
+from sglang.srt.runtime_context import get_device, get_memory, get_parallel, get_schedule
 from sglang.srt.utils.network import get_local_ip_auto
 
 from systolic import tpu
@@ -39,12 +40,28 @@ def _watch_other_hosts(_result: None, **_arguments: object) -> None:
         _hosts.watch_ranks(get_local_ip_auto(), logging.getLogger(__name__))
 
 
-def _check_request(manager: Any, obj: object, input_ids: Sequence[int] | None, **_keywords: object) -> None:
+def _check_request(manager: Any, obj: Any, input_ids: Sequence[int] | None, **_keywords: object) -> None:
     limits.check_request(obj)
     # SGLang leaves this to the embedding, whose error would end the server.
     vocabulary = manager.model_config.vocab_size
     if input_ids and not 0 <= min(input_ids) <= max(input_ids) < vocabulary:
         raise ValueError(f"The prompt has a token outside the vocabulary, which runs from 0 to {vocabulary - 1}")
+    # A session's history may be the whole prompt, so the scheduler checks those.
+    if not input_ids and not (getattr(obj, "session_params", None) or {}).get("id"):
+        raise ValueError("The prompt has no tokens")
+    # They index the rows of one step. SGLang checks this only for /v1/score.
+    has_whole_prompts = get_memory().disable_radix_cache and get_schedule().chunked_prefill_size <= 0
+    if obj.token_indices_to_pool is not None and not has_whole_prompts:
+        raise ValueError("token_indices_to_pool needs a server with --disable-radix-cache --chunked-prefill-size -1")
+
+
+def _profile_the_device(profile: Callable[[object, object], object], manager: object, request: Any) -> object:
+    """Clients ask for "GPU" by default. The other activities are CUDA's or ROCm's, and would end the server."""
+    request.activities = ["TPU" if each == "GPU" else each for each in request.activities or ("CPU", "GPU")]
+    if others := set(request.activities) - {"CPU", "TPU"}:
+        refusal = limits.refusal(f"profiling {', '.join(sorted(others))}", "give the activities CPU and TPU")
+        return ProfileReqOutput(success=False, message=str(refusal))
+    return profile(manager, request)
 
 
 def _add_statistics(reply: Any, scheduler: Any, _request: object) -> None:
@@ -75,6 +92,7 @@ def _adjust_as_for_triton(adjust: Callable[[object], object], server_args: objec
 
 
 _EXPERTS_METHOD = "layers.quantization.unquant.UnquantizedFusedMoEMethod"
+_PROFILER = "managers.scheduler_components.profiler_manager.SchedulerProfilerManager"
 _HOOKS: dict[str, tuple[HookType, Callable[..., object]]] = {
     "distributed.bootstrap.init_parallel_runtime": (HookType.BEFORE, _start_device),
     "distributed.bootstrap._init_parallel_groups": (HookType.AFTER, _watch_other_hosts),
@@ -85,6 +103,7 @@ _HOOKS: dict[str, tuple[HookType, Callable[..., object]]] = {
     "mem_cache.kv_cache_configurator.KVCacheConfigurator._profile_available_bytes": (HookType.REPLACE, cache.budget),
     "managers.tokenizer_manager.TokenizerManager._validate_one_request": (HookType.BEFORE, _check_request),
     "managers.scheduler.Scheduler.get_internal_state": (HookType.AFTER, _add_statistics),
+    f"{_PROFILER}._profile": (HookType.AROUND, _profile_the_device),
     "arg_groups.model_hook.handle_model_specific_adjustments": (HookType.AROUND, _adjust_as_for_triton),
     "layers.moe.topk.TopK.forward_native": (HookType.REPLACE, experts.route),
     "layers.moe.fused_moe_triton.layer.FusedMoE.__init__": (HookType.BEFORE, experts.check_count),

@@ -113,4 +113,8 @@ def check_request(request: Any) -> None:
     fields = ("input_embeds", "positional_embed_overrides", "decision_layout")
     wanted = {name: getattr(request, name, None) is not None for name in fields}
     wanted["beam_width"] = (request.sampling_params or {}).get("beam_width") not in (None, 1)
+    wanted["images, video or audio"] = request.contains_mm_input()
+    # SGLang would ignore these, or advise arguments that are refused.
+    wanted["bidir_prefix_len"] = getattr(request, "bidir_prefix_len", None) not in (None, -1)
+    wanted |= {name: getattr(request, name, False) for name in ("return_hidden_states", "return_routed_experts")}
     _refuse(wanted, "leave it out of the request")

@@ -84,5 +84,11 @@ class SystolicPlatform(SRTPlatform):
     def get_available_memory(self, device_id: int = 0) -> tuple[int, int]:
         return tpu.mem_get_info()
 
+    def get_torch_profiler_activity_str(self) -> str:
+        return "TPU"
+
+    def get_torch_profiler_activity(self) -> torch.profiler.ProfilerActivity:
+        return torch.profiler.ProfilerActivity.PrivateUse1
+
     def synchronize(self) -> None:
         tpu.synchronize()
