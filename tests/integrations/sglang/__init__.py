@@ -11,7 +11,8 @@ os.environ["SGLANG_CACHE_DIR"] = f"{os.environ['SYSTOLIC_TEST_CACHE_DIR']}/sglan
 
 # SGLang would import hundreds of other models at each start.
 _MODELS = Path(importlib.util.find_spec("sglang").origin).with_name("srt") / "models"
-_KEPT = {"registry", "llama", "qwen3", "gemma2", "mixtral", "qwen2_moe", "qwen3_moe", "deepseek_v2", "gpt_oss"}
+_DENSE = {"llama", "mistral", "qwen3", "gemma2"}
+_KEPT = {"registry", *_DENSE, "mixtral", "qwen2_moe", "qwen3_moe", "deepseek_v2", "gpt_oss"}
 os.environ["SGLANG_DISABLED_MODEL_ARCHS"] = ",".join({each.stem for each in _MODELS.glob("*.py")} - _KEPT)
 
 _STARTUP = Path(__file__).with_name("startup")

@@ -14,11 +14,17 @@ GEMMA = {
     "final_logit_softcapping": 3.0,
     "query_pre_attn_scalar": 8,
 }
+FAMILIES = {
+    "gemma2": GEMMA,
+    "mistral": {"sliding_window": 6},
+    # Only its second layer has the window.
+    "qwen3": {"use_sliding_window": True, "sliding_window": 6, "max_window_layers": 1},
+}
 
 
-@pytest.mark.parametrize(("kind", "changes"), [("qwen3", {}), ("gemma2", GEMMA)], ids=["qwen3", "gemma2"])
-def test_greedy_tokens(tmp_path, kind, changes):
-    model, prompts = save_tiny(tmp_path, kind, **changes), random_prompts(3, 20, 70)
+@pytest.mark.parametrize("kind", FAMILIES)
+def test_greedy_tokens(tmp_path, kind):
+    model, prompts = save_tiny(tmp_path, kind, **FAMILIES[kind]), random_prompts(3, 20, 70)
     with serve(tmp_path, *FLAGS, "--dtype=float32", "--max-total-tokens=512") as server:
         assert server.tokens(prompts, 12) == [greedy(model, prompt, 12) for prompt in prompts]
 

@@ -4,9 +4,23 @@ from typing import Any
 
 import torch
 from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
+from sglang.srt.layers.radix_attention import RadixAttention
 
 from systolic.integrations._attention import PagedBatch
 from systolic.integrations.sglang import limits
+
+# SGLang's code for these ignores the window in their configuration, so it is wrong for any longer sequence.
+_LACKING_WINDOWS = ("mistral", "mixtral", "phi3", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe")
+
+
+def add_windows(model: torch.nn.Module, config: Any) -> None:
+    if config.model_type not in _LACKING_WINDOWS or not getattr(config, "sliding_window", None):
+        return
+    kinds = getattr(config, "layer_types", None)
+    for layer in model.modules():
+        if isinstance(layer, RadixAttention) and (not kinds or kinds[layer.layer_id] == "sliding_attention"):
+            # SGLang does not count the token itself.
+            layer.sliding_window_size = config.sliding_window - 1
 
 
 class PagedAttention(AttentionBackend):

@@ -17,7 +17,7 @@ from sglang.srt.runtime_context import get_parallel, get_schedule
 
 from systolic import tpu
 from systolic.integrations._steps import add_bias_on_every_rank, unpad_weights
-from systolic.integrations.sglang import experts, latent_attention, limits
+from systolic.integrations.sglang import attention, experts, latent_attention, limits
 from systolic.integrations.sglang.executor import Executor
 from systolic.integrations.sglang.model import PagedModel
 
@@ -42,6 +42,7 @@ class Runner(ModelRunner):
 
     def load_model(self) -> None:
         super().load_model()
+        attention.add_windows(self.model, self.model_config.hf_text_config)
         experts.adopt(self.model)
         latent_attention.adopt(self.model)
         for layer in self.model.modules():
