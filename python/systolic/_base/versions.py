@@ -11,6 +11,7 @@ IS_OLDER = torch.__version__ < "2.13"  # It compares as a version.
 # Older ones give a traced LSTM's last state an extra dimension.
 TRACES_RNNS = not IS_OLDER
 TRACES_ATTENTION_BACKWARD = not IS_OLDER
+FSDP_ASKS_IF_COMPILING = torch.__version__ < "2.12"
 
 
 def is_inplace_view(op: "torch._ops.OpOverload[Any, Any]") -> bool:

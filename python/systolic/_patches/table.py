@@ -392,6 +392,17 @@ _OF_PYTORCH = (
         When.STARTED,
     ),
     Patch(
+        "fsdp:stay_eager",
+        (
+            "torch.distributed.fsdp._fully_shard._fsdp_state:FSDPState._lazy_init",
+            "torch.distributed.fsdp._fully_shard._fsdp_state:FSDPParamGroup.wait_for_unshard",
+        ),
+        "An offline trace tells libraries that it is compiling, and this FSDP then refuses to start",
+        "torch 2.11",
+        When.STARTED,
+        is_needed=lambda: versions.FSDP_ASKS_IF_COMPILING,
+    ),
+    Patch(
         "pipelines:order_weight_gradients",
         ("torch.distributed.pipelining._backward:get_param_groups",),
         "Zero-bubble schedules walk sets of autograd's nodes, so each step and rank would order its ops anew",
