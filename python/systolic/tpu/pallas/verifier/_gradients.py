@@ -109,6 +109,7 @@ def _compare(
     wide = x.double()
     reach = wide.abs().nan_to_num(0, 0, 0)
     reach = reach + reach.mean() / 2
+    is_confirmed = True
     for direction in directions:
         gaps = []
         for step in _STEPS:
@@ -122,16 +123,20 @@ def _compare(
                 break
             gaps.append((measured / step, predicted / step))
         else:
-            _report_gaps(gaps, what, findings)
-            return
+            if _reports_gap(gaps, what, findings):
+                return
+            # Rounding may hide a gap along one direction, and leave it plain along the next.
+            is_confirmed = False
+    if not is_confirmed:
+        findings.skip(f"the gradient of {what} was not confirmed, since the forward pass is too rough for differences")
 
 
-def _report_gaps(gaps: Sequence[tuple[float, float]], what: str, findings: Findings) -> None:
+def _reports_gap(gaps: Sequence[tuple[float, float]], what: str, findings: Findings) -> bool:
     """The differences are trusted only if two steps agree far better with each other than with the backward pass."""
     for (measured, predicted), (other, _) in itertools.pairwise(gaps):
         spread = abs(measured - other)
         if spread <= _TOLERANCE * 2 * abs(measured) and not 3 * spread >= abs(measured - predicted):
             message = f"along a direction of {what}, the backward pass gives a slope of {predicted / 2:.4g}, but "
             findings.add(FindingCategory.AUTOGRAD_PARITY_MISMATCH, f"{message}the forward pass has {measured / 2:.4g}")
-            return
-    findings.skip(f"the gradient of {what} was not confirmed, since the forward pass is too rough for differences")
+            return True
+    return False
