@@ -55,7 +55,7 @@ def test_the_accelerators_graph_runs_nothing_until_it_is_replayed():
     [
         lambda weights: torch.optim.SGD(weights, 0.1, momentum=0.9),
         lambda weights: torch.optim.AdamW(weights, eps=1e-3, capturable=True),
-        lambda weights: torch.optim.Adam(weights, eps=1e-3, fused=True),
+        lambda weights: torch.optim.Adam(weights, eps=1e-3, fused=True, capturable=torch.__version__ >= "2.15"),
     ],
     ids=["sgd", "adamw", "fused"],
 )

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from systolic import _C, testing
 from systolic._offline.tracing import trace
 from systolic._runtime import targets
+from tests import versions
 from tests.fake_machine import FakeMachine
 from tests.support import assert_same, moved, programs_in, run_python
 from tests.tpu_text import text_for
@@ -138,7 +139,12 @@ def test_products_with_repeated_matrices(prepare, has_runs, rows):
             [[1]] * 2,
         ),
         (lambda x, ids, rows: x.index_add(1, ids.long(), rows), [(2, 700), (9,), (2, 9)], [[1], [0], [1]]),
-        (lambda x, y: torch._int_mm(x.byte() + 200, y.char()), [(17, 9), (9, 8)], [[1], [0]]),
+        pytest.param(
+            lambda x, y: torch._int_mm(x.byte() + 200, y.char()),
+            [(17, 9), (9, 8)],
+            [[1], [0]],
+            marks=versions.needs_torch("2.12", "multiplies no unsigned bytes on the CPU"),
+        ),
     ],
 )
 def test_padding_does_not_leak(function, shapes, padded):

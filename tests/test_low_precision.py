@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch.ao import quantization
 
+from tests import versions
 from tests.support import assert_same, compiled, counted
 from tests.test_bits import FLOAT8S, bytes_of, fused
 
@@ -20,6 +21,9 @@ def test_a_cast_to_float8_rounds_overflows_and_underflows_as_on_the_cpu(dtype):
     ties = torch.arange(-(2**15), 2**15, dtype=torch.int32) << 16
     x = torch.cat([ties, ties + 1, ties + 0xFFFF]).view(torch.float32)
     expected, actual = x.to(dtype), x.to("tpu").to(dtype).cpu()
+    if dtype == torch.float8_e4m3fn and torch.__version__ < "2.13":
+        # The device saturates with every version, and the CPU only with later ones.
+        expected = x.clamp(-448, 448).to(dtype)
     is_nan = expected.float().isnan()
     assert torch.equal(actual.float().isnan(), is_nan)
     assert torch.equal(actual.view(torch.uint8)[~is_nan], expected.view(torch.uint8)[~is_nan])
@@ -44,6 +48,7 @@ def float4_moves(x, index):
 
 @pytest.mark.usefixtures("fresh_dynamo")
 @pytest.mark.parametrize("wrap", [lambda function: function, compiled], ids=["eager", "compiled"])
+@versions.needs_torch("2.12", "has no where for float4 on the CPU")
 def test_float4_is_moved_viewed_and_compared(wrap):
     x, index = every_float4(), torch.tensor([3, 0, 15])
     with fused():

@@ -62,7 +62,7 @@ def test_a_patch_waits_for_its_module_and_for_the_device():
         assert applied() <= {patch.name for patch in table.PATCHES if patch.when is table.When.IMPORTED}
         torch.ones(1, device="tpu")
         assert not torch._dynamo.config.allow_rnn
-        assert {"dynamo:allow_rnns", "printing:release_frames"} <= applied()
+        assert {"dynamo:register_interface", "printing:release_frames"} <= applied()
         assert "tensor_files:adapt_safetensors" not in applied()
         import safetensors
         assert "tensor_files:adapt_safetensors" in applied()

@@ -50,6 +50,8 @@ def train(model, device, way, plan):
     model = copy.deepcopy(model).to(device)
     forward = torch.compile(model, mode=way) if way == "reduce-overhead" else model
     optimizer, seen = make_optimizer(model.parameters()), []
+    if way == "replayed" and "capturable" in optimizer.defaults:
+        optimizer.param_groups[0]["capturable"] = True
     x, tokens, graph = torch.empty_like(batches[0], device=device), torch.arange(6).to(device), torch.tpu.TPUGraph()
 
     def step():
