@@ -19,6 +19,11 @@ def is_inplace_view(op: "torch._ops.OpOverload[Any, Any]") -> bool:
     return torch.Tag.inplace_view in op.tags or op.name() == "aten::shallow_copy_data_"
 
 
+def set_annotation(variable: object, annotation: dict[str, bool]) -> None:
+    """Sets what one of Dynamo's contexts notes on the nodes within it. Newer ones keep that in a field of its own."""
+    setattr(variable, "annotation" if hasattr(variable, "annotation") else "target_values", annotation)
+
+
 def collective(module: ModuleType, name: str) -> Callable[..., Any]:
     """By its present name. Newer ones warn of the former."""
     former = {

@@ -10,6 +10,7 @@ from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.optimizer import OptimizerVariable
 
 from systolic import tpu
+from systolic._base import versions
 from systolic._diagnostics import labels
 
 
@@ -62,9 +63,9 @@ def follow_pinned_streams(streams: Any) -> None:
     def noting_cores(self: Any, *args: Any) -> Any:
         stream = self.get_stream()
         if stream.device.type == "tpu":
-            self.target_values = {}
+            versions.set_annotation(self, {})
         if isinstance(stream.value, tpu.Stream):
-            self.target_values = {labels.OFFLOADS: stream.value.is_sparse}
+            versions.set_annotation(self, {labels.OFFLOADS: stream.value.is_sparse})
             if stream.source:
                 install_guard(AttrSource(stream.source, "is_sparse").make_guard(GuardBuilder.CONSTANT_MATCH))
         return enter(self, *args)
