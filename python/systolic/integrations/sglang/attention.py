@@ -1,5 +1,6 @@
 """SGLang's attention layers, on `torch.tpu.ops.paged_attention`."""
 
+import inspect
 from typing import Any
 
 import torch
@@ -9,16 +10,17 @@ from sglang.srt.layers.radix_attention import RadixAttention
 from systolic.integrations._attention import PagedBatch
 from systolic.integrations.sglang import limits
 
-# SGLang's code for these ignores the window in their configuration, so it is wrong for any longer sequence.
-_LACKING_WINDOWS = ("mistral", "mixtral", "phi3", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe")
-
 
 def add_windows(model: torch.nn.Module, config: Any) -> None:
-    if config.model_type not in _LACKING_WINDOWS or not getattr(config, "sliding_window", None):
+    """SGLang's code for Mistral, Qwen and others ignores their window, and so is wrong for any longer sequence."""
+    layers = [layer for layer in model.modules() if isinstance(layer, RadixAttention)]
+    # A checkpoint may name a window that its architecture does not have, and Transformers then ignores it too.
+    has_window = "sliding_window" in inspect.signature(type(config)).parameters and config.sliding_window
+    if not has_window or any(layer.sliding_window_size >= 0 for layer in layers):
         return
     kinds = getattr(config, "layer_types", None)
-    for layer in model.modules():
-        if isinstance(layer, RadixAttention) and (not kinds or kinds[layer.layer_id] == "sliding_attention"):
+    for layer in layers:
+        if not kinds or kinds[layer.layer_id] == "sliding_attention":
             # SGLang does not count the token itself.
             layer.sliding_window_size = config.sliding_window - 1
 
