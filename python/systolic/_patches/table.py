@@ -304,7 +304,7 @@ _OF_PYTORCH = (
     Patch(
         "traced_backward:trace",
         (
-            "torch._dynamo.variables.tensor:TensorVariable.method_backward",
+            "torch._dynamo.variables.tensor:TensorVariable.call_method",
             "torch._dynamo.variables.torch:TorchInGraphFunctionVariable.call_function",
             "torch._dynamo.guards:GuardBuilder.add_python_lambda_leaf_guard_to_root",
             "torch._dynamo.config:trace_autograd_ops",

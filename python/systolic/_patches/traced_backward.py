@@ -20,17 +20,18 @@ from systolic import _C
 
 
 def trace(_module: Any) -> None:
-    backward, call = TensorVariable.method_backward, TorchInGraphFunctionVariable.call_function
+    # Newer versions look method_backward up in a table, so replacing that would change nothing.
+    method, call = TensorVariable.call_method, TorchInGraphFunctionVariable.call_function
 
-    def checked_backward(self: TensorVariable, translator: Any, *args: Any, **kwargs: Any) -> Any:
-        with _tracing(translator, accumulates=True):
-            return backward(self, translator, *args, **kwargs)
+    def checked_method(self: TensorVariable, tx: Any, name: str, *args: Any, **kwargs: Any) -> Any:
+        with _tracing(tx, accumulates=True) if name == "backward" else contextlib.nullcontext():
+            return method(self, tx, name, *args, **kwargs)
 
     def checked_call(self: TorchInGraphFunctionVariable, translator: Any, *args: Any, **kwargs: Any) -> Any:
         with _tracing(translator, accumulates=False) if self.value is torch.autograd.grad else contextlib.nullcontext():
             return call(self, translator, *args, **kwargs)
 
-    TensorVariable.method_backward = checked_backward  # type: ignore[method-assign,assignment]
+    TensorVariable.call_method = checked_method  # type: ignore[method-assign,assignment]
     TorchInGraphFunctionVariable.call_function = checked_call  # type: ignore[method-assign,assignment]
 
 
