@@ -186,6 +186,11 @@ TABLE = [
         when=lambda case: torch.__version__ >= "2.14" and case.index < 2,
     ),
     Gap(
+        "extra.scaled_mm",
+        "float8_e4m3fn saturates, as with torch 2.13, where earlier versions give NaN",
+        when=lambda case: torch.__version__ < "2.13" and case.sample.kwargs["out_dtype"] == torch.float8_e4m3fn,
+    ),
+    Gap(
         "aminmax",
         "two out= tensors that overlap are accepted, as with torch 2.13",
         dtypes="errors",

@@ -208,7 +208,7 @@ NOT_IN_THIS_TORCH = {
         under("torch.distributed", "_new_window _supports_window"),
         ("2.13", "c10d has no windows, nor does TorchTPU then. torch.tpu.distributed.new_window makes one"),
     ),
-    "torch.float8_e5m3fnu": ("2.14", "A backend cannot add a dtype"),
+    "torch.float8_e5m3fnu": ("2.15", "A backend cannot add a dtype"),
 }
 
 MODULES = "compiler distributed ops optimizers pallas pallas.verifier profiler"
