@@ -31,7 +31,7 @@ def trace(_module: Any) -> None:
         with _tracing(translator, accumulates=False) if self.value is torch.autograd.grad else contextlib.nullcontext():
             return call(self, translator, *args, **kwargs)
 
-    TensorVariable.call_method = checked_method  # type: ignore[method-assign,assignment]
+    TensorVariable.call_method = checked_method  # type: ignore[method-assign]
     TorchInGraphFunctionVariable.call_function = checked_call  # type: ignore[method-assign,assignment]
 
 
