@@ -23,7 +23,8 @@ TWO_SLICES = {
 
 
 def test_parts_of_a_slice_on_two_hosts(tmp_path):
-    cases = ("lone*", "ranks*", "siblings*", "a_stage*", "sends*")
+    # 2.11 sorts the ranks of every group, and the last three cases are about their order.
+    cases = ("ranks*", "sends*", *(("lone*", "siblings*", "a_stage*") if torch.__version__ >= "2.12" else ()))
     assert_passed(*FakeMachine(tmp_path, "v6e", 2).run_slice("subgroups", *cases, hosts=2, TORCH_TPU_TOPOLOGY="2,2,1"))
 
 
