@@ -44,8 +44,16 @@ class _Value(Tensor):
     @classmethod
     def __torch_dispatch__(cls, op: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         values = [each for each in pytree.tree_leaves((args, kwargs)) if isinstance(each, _Value)]
-        with torch.overrides.enable_reentrant_dispatch(), torch._C.DisableTorchFunction():
+        with torch.overrides.enable_reentrant_dispatch(), _without_stale_modes(), torch._C.DisableTorchFunction():
             return values[0].tracer.apply(op, args, kwargs or {}, values)
+
+
+def _without_stale_modes() -> Any:
+    """Reentrant dispatch restores the keys of the outermost op, though its dispatch mode may have been left since."""
+    included, excluded = torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
+    if not torch._C._len_torch_dispatch_stack():
+        included = included.remove(torch._C.DispatchKey.Python).remove(torch._C.DispatchKey.PythonTLSSnapshot)
+    return torch._C._ForceDispatchKeyGuard(included, excluded)
 
 
 class Tracer:
