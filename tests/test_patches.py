@@ -63,6 +63,7 @@ def test_a_patch_waits_for_its_module_and_for_the_device():
         torch.ones(1, device="tpu")
         assert not torch._dynamo.config.allow_rnn
         assert {"dynamo:register_interface", "printing:release_frames"} <= applied()
+        assert ("dynamo:allow_rnns" in applied()) == (torch.__version__ >= "2.13")
         assert "tensor_files:adapt_safetensors" not in applied()
         import safetensors
         assert "tensor_files:adapt_safetensors" in applied()

@@ -10,6 +10,14 @@ import torch.distributed._functional_collectives as functional
 
 from systolic._base.versions import collective
 
+OPS_OF_SOME_VERSIONS = (
+    "_upsample_lanczos2d_aa",
+    "_upsample_lanczos2d_aa_backward",
+    "cholesky",
+    "linalg_matrix_sqrth",
+    "linalg_polar",
+)
+
 all_gather_single = collective(dist, "all_gather_single")
 reduce_scatter_single = collective(dist, "reduce_scatter_single")
 functional_all_gather = collective(functional, "all_gather_single")

@@ -27,7 +27,7 @@ def asking_is_no_use():
     assert torch.tpu.is_available()
     assert (torch.tpu.device_count(), torch.tpu.runtime()) == (1, "host")
     # A build of PyTorch for CUDA names that, even without a GPU.
-    assert torch.accelerator.current_accelerator() != TPU
+    assert torch.accelerator.current_accelerator() == (torch.device("cuda") if torch.version.cuda else None)
     with pytest.raises(RuntimeError, match=r"Systolic.*TORCH_TPU_PLATFORM=off"):
         torch.utils.rename_privateuse1_backend("npu")
 
@@ -60,8 +60,9 @@ def backward_of_fake_tensors():
 @case
 def earlier_answers_are_forgotten():
     torch.manual_seed(7)
-    assert torch.get_device_module() is not torch.tpu
-    assert DefaultDeviceType.get_device_type() != "tpu"
+    expected = "cuda" if torch.version.cuda else "cpu"
+    assert torch.get_device_module() is getattr(torch, expected)
+    assert DefaultDeviceType.get_device_type() == expected
     torch.ones(1, device="tpu")
     assert DefaultDeviceType.get_device_type() == "tpu"
     assert torch.get_device_module() is torch.tpu

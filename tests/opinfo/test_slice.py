@@ -60,8 +60,8 @@ def test_every_row_of_the_op_table_is_compared_with_the_cpu():
     reaching = cases_reaching_rows(catalog.op_entries(), Device(), op_rows)
     passed = assert_cases_pass(dict.fromkeys(reaching.values()))
     # The table also has rows for the ops of other versions of PyTorch.
-    rows = [row for row in op_rows() if any(hasattr(ops, row.split(".")[0]) for ops in (torch.ops.aten, torch.ops.tpu))]
-    if unreached := [row for row in rows if reaching.get(row) not in passed]:
+    absent = {name for name in versions.OPS_OF_SOME_VERSIONS if not hasattr(torch.ops.aten, name)}
+    if unreached := [row for row in op_rows() if row.split(".")[0] not in absent and reaching.get(row) not in passed]:
         pytest.fail(f"No sample reaches {', '.join(unreached)}. Add some in tests/opinfo/extra/.", pytrace=False)
 
 
