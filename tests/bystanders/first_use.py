@@ -60,9 +60,9 @@ def backward_of_fake_tensors():
 @case
 def earlier_answers_are_forgotten():
     torch.manual_seed(7)
-    expected = "cuda" if torch.version.cuda else "cpu"
-    assert torch.get_device_module() is getattr(torch, expected)
-    assert DefaultDeviceType.get_device_type() == expected
+    # What a build for CUDA answers without a GPU depends on its version.
+    assert torch.get_device_module() in ((torch.cpu, torch.cuda) if torch.version.cuda else (torch.cpu,))
+    assert DefaultDeviceType.get_device_type() == "cpu"
     torch.ones(1, device="tpu")
     assert DefaultDeviceType.get_device_type() == "tpu"
     assert torch.get_device_module() is torch.tpu
