@@ -48,6 +48,17 @@ def test_a_storage_is_resized_to_zero_and_back():
     assert view.tolist() == [4, 6, 8, 10]
 
 
+def test_a_storage_with_a_null_address_takes_no_memory_and_has_views():
+    """Recomputation puts such a tensor in place of each result that it skips."""
+    x = torch.empty(0, device="tpu")
+    before = torch.accelerator.memory_allocated()
+    x.set_(torch._C._construct_storage_from_data_pointer(0, x.device, 4096), 0, (32, 32), (32, 1))
+    assert (x.T[:4].stride(), torch.accelerator.memory_allocated()) == ((1, 32), before)
+    for use in (torch.neg, torch.Tensor.cpu, torch.Tensor.zero_):
+        with pytest.raises(RuntimeError, match="never allocated"):
+            use(x)
+
+
 def test_resizing_keeps_the_leading_elements():
     x = torch.arange(6.0).view(2, 3).to("tpu")
     x.resize_(3, 4)

@@ -71,7 +71,8 @@ void set_geometry(const at::Tensor &self, at::IntArrayRef sizes, at::IntArrayRef
     self.unsafeGetTensorImpl()->set_sizes_contiguous(sizes);
   else
     self.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides);
-  shaped(self);
+  // A storage that was made from a bare address may have no memory, which is an error only once it is used.
+  if (storage_behind(self.storage())) shaped(self);
 }
 
 const at::Tensor &resize_(const at::Tensor &self, at::IntArrayRef sizes, Format format) {

@@ -563,13 +563,6 @@ _OF_LIBRARIES = (
         When.ACCELERATOR,
     ),
     Patch(
-        "torchtitan:adapt_placeholders",
-        ("torch_remat._placeholder:_null_storage",),
-        "TorchTitan's activation checkpointing makes tensors with a null address, which the device refuses",
-        "torch-remat 0.2",
-        When.STARTED,
-    ),
-    Patch(
         "torchtitan:adapt_transforms",
         ("torchtitan.tools.utils:device_type",),
         "Its layers for asynchronous tensor parallelism call CUDA's kernels",

@@ -46,19 +46,6 @@ def adapt_attention(_module: ModuleType) -> None:
     torchtitan_varlen.register_kernels()
 
 
-def adapt_placeholders(module: ModuleType) -> None:
-    """Recomputation puts a tensor with a null address in place of each result that it skips.
-
-    The device's storages have no memory until they are used, so an ordinary one costs as little.
-    """
-    null_storage = module._null_storage
-
-    def unused_storage(size: int, device: torch.device) -> Any:
-        return torch.UntypedStorage(size, device=device) if device.type == "tpu" else null_storage(size, device)
-
-    vars(module)["_null_storage"] = unused_storage
-
-
 def adapt_transforms(_module: ModuleType) -> None:
     """From 0.4 on, a transform of the model's configuration asks for asynchronous tensor parallelism."""
     from torchtitan.config.transform.async_tensor_parallel import AsyncTensorParallelTransform
