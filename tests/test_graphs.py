@@ -337,6 +337,8 @@ def test_a_copy_of_a_graphed_module_uses_its_own_weights():
 
 def test_a_graphed_callable_refuses_what_would_be_wrong():
     x = torch.ones(3, device="tpu", requires_grad=True)
+    with pytest.raises(ValueError, match="global, thread_local or relaxed"):
+        torch.tpu.make_graphed_callables(torch.neg, (x,), capture_error_mode="lax")
     square = torch.tpu.make_graphed_callables(lambda x: x * x, (x,))
     with pytest.raises(ValueError, match=r"shape \(3,\)"):
         square(x[:1])

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from systolic.tpu._graphs import TPUGraph, graph
+from systolic.tpu._graphs import TPUGraph, check_error_mode, graph
 from systolic.tpu.random import default_generators
 
 # A backward pass draws from this far beyond its forward pass, where no forward pass will ever get to.
@@ -25,6 +25,7 @@ def make_graphed_callables(
     enable_annotations: bool = False,
 ) -> Any:
     """As `torch.cuda.make_graphed_callables`. Each call returns tensors of its own, which later calls leave alone."""
+    check_error_mode(capture_error_mode)
     if torch.is_autocast_enabled("tpu") and torch.is_autocast_cache_enabled():
         raise RuntimeError("make_graphed_callables cannot use autocast's cache; pass cache_enabled=False to autocast")
     if not isinstance(callables, tuple):

@@ -26,6 +26,11 @@ def graph_pool_handle() -> tuple[int, int]:
     return (0, next(_pool_numbers))
 
 
+def check_error_mode(mode: str) -> None:
+    if mode not in ("global", "thread_local", "relaxed"):
+        raise ValueError(f"capture_error_mode must be global, thread_local or relaxed, but got {mode!r}")
+
+
 class TPUGraph(_C.Graph):
     """As `torch.cuda.CUDAGraph`. It compiles at its first replay, or at `instantiate()`."""
 
@@ -35,10 +40,7 @@ class TPUGraph(_C.Graph):
 
     def capture_begin(self, pool: tuple[int, int] | None = None, capture_error_mode: str = "global") -> None:
         """From now on this thread's ops, and those of its backward passes, are captured and do not run."""
-        if capture_error_mode not in ("global", "thread_local", "relaxed"):
-            raise ValueError(
-                f"capture_error_mode must be global, thread_local or relaxed, but got {capture_error_mode!r}"
-            )
+        check_error_mode(capture_error_mode)
         super().capture_begin()
         try:
             self._announce("capture_start")
