@@ -140,5 +140,5 @@ def _ticket_text(params: dict[str, Any]) -> str:
 def _digest(request: Any) -> str:
     """Of all in a request that decides what its pages hold, or who may share them."""
     adapter = request.lora_request and request.lora_request.lora_name
-    facts = [request.prompt_token_ids, adapter, request.cache_salt]
+    facts = [list(request.prompt_token_ids), adapter, request.cache_salt]
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
