@@ -41,6 +41,35 @@ def batch_norm_update_stats(make):
     yield call(x, None, None, 0.1)
 
 
+def _batch_norm_in_parts(x, grad, weight, bias, running_mean, running_var, parts):
+    """As SyncBatchNorm has ranks compute it. The CPU lacks those ops, so it normalizes the whole batch."""
+    running, eps = (running_mean, running_var), 1e-3
+    if x.is_cpu:
+        wide = torch.promote_types(x.dtype, torch.float32)
+        y, mean, rstd = torch.native_batch_norm(x.to(wide), weight, bias, *running, True, 0.2, eps)
+        grads = aten.native_batch_norm_backward(
+            grad.to(wide), x.to(wide), weight, *running, mean, rstd, True, eps, [True] * 3
+        )
+        return y.to(x.dtype), grads[0].to(x.dtype), *grads[1:]
+    counts = [each[:, 0].numel() for each in x.tensor_split(parts)]
+    stats = map(torch.stack, zip(*(torch.batch_norm_stats(each, eps) for each in x.tensor_split(parts)), strict=True))
+    all_counts = torch.tensor(counts, device=x.device)
+    if len(set(counts)) == 1:
+        mean, rstd = torch.batch_norm_gather_stats(x, *stats, *running, 0.2, eps, counts[0])
+    else:
+        mean, rstd = torch.batch_norm_gather_stats_with_counts(x, *stats, *running, 0.2, eps, all_counts.float())
+    *sums, grad_weight, grad_bias = torch.batch_norm_backward_reduce(grad, x, mean, rstd, weight, True, True, True)
+    grad_input = torch.batch_norm_backward_elemt(grad, x, mean, rstd, weight, *sums, all_counts.int())
+    return torch.batch_norm_elemt(x, weight, bias, mean, rstd, eps), grad_input, grad_weight, grad_bias
+
+
+@samples_for(_batch_norm_in_parts)
+def sync_batch_norm(make):
+    for shape, parts in (((6, 3, 5), 2), ((7, 3), 3), ((5, 3, 2, 2), 2)):
+        weight, bias, mean, variance = (make(3, dtype=torch.float32, low=0.5, high=2) for _ in range(4))
+        yield call(make(*shape), _unit(make, *shape), weight, bias, mean, variance, parts)
+
+
 @samples_for(F.batch_norm, dtypes=(torch.bfloat16,), differentiable=True)
 def batch_norm_with_f32_parameters(make):
     mean, variance = (_constant(make, 3, dtype=torch.float32, low=0.5) for _ in range(2))
