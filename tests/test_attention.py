@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
 
 from systolic import testing
 from systolic.recording import Recording
@@ -209,3 +210,16 @@ def test_a_long_context_takes_little_memory(target):
 
     inputs = [torch.empty(1, 8, 32768, 128, dtype=torch.bfloat16, device="meta", requires_grad=True) for _ in range(3)]
     assert torch.tpu.offline.compile(step, inputs, target).temporary_bytes < 1e9
+
+
+def test_the_flop_counter_sees_the_products():
+    query, key, value = (
+        torch.ones(shape, device="tpu", requires_grad=True) for shape in ((2, 4, 5, 8), (2, 2, 7, 8), (2, 2, 7, 16))
+    )
+    scores = 2 * 4 * 5 * 7
+    with FlopCounterMode(display=False) as counter:
+        result = torch.nn.functional.scaled_dot_product_attention(query, key, value, enable_gqa=True)
+        assert counter.get_total_flops() == 2 * scores * (8 + 16)
+        result.sum().backward()
+    # The backward pass has two products for each of the forward's, and makes the scores again.
+    assert counter.get_total_flops() == 2 * scores * (3 * (8 + 16) + 8)

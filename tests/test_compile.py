@@ -487,3 +487,23 @@ def test_a_compiled_optimizer_is_one_native_call(fresh_dynamo):
     for _ in range(5):
         optimizers[1].step()
     assert_same(*weights, rtol=1e-4, atol=1e-4)
+
+
+def test_dynamo_does_not_trace_what_the_core_calls_between_graphs():
+    run_python(
+        """
+        import torch
+
+        traced = []
+
+        @torch.compile
+        def read(x):
+            y = x * 2
+            return y.tolist(), y.nonzero() + 1
+
+        torch._dynamo.convert_frame.register_bytecode_hook(lambda code, _: traced.append(code.co_filename))
+        with torch.tpu.explain():
+            read(torch.ones(3, device="tpu"))
+        assert set(traced) == {"<string>"}, traced
+        """
+    )

@@ -45,6 +45,11 @@ def test_sparse_tensors():
     assert_passed(*run_ranks(2, "-m", "tests.ranks.sparse"))
 
 
+@pytest.mark.slow
+def test_what_scripts_for_cuda_do():
+    assert_passed(*run_ranks(2, "-m", "tests.ranks.cuda_scripts"))
+
+
 def test_windows():
     assert_passed(*run_ranks(2, "-m", "tests.ranks.windows"))
 

@@ -43,7 +43,7 @@ def test_each_function_that_we_replace_in_pytorch_is_a_target():
             if type(value) is type(lambda: 0) and "/systolic/" in value.__code__.co_filename
         }
         assert len(found) > 10, found
-        assert [name for name, value in found.items() if id(value) not in targets] == []
+        assert not (unlisted := [name for name, value in found.items() if id(value) not in targets]), unlisted
         """,
         {"TORCH_TPU_PLATFORM": None},
     )

@@ -55,6 +55,8 @@ def test_saving_and_restoring_changes_neither_the_device_nor_the_cpu(restored, f
         ("cuda.matmul.fp32_precision", "tf32", "high"),
         ("cuda.matmul.allow_tf32", False, "highest"),
         ("cuda.matmul.allow_tf32", True, "medium"),
+        ("cudnn.allow_tf32", False, "highest"),
+        ("cudnn.allow_tf32", True, "medium"),
         ("cudnn.conv.fp32_precision", "ieee", "highest"),
         ("cudnn.conv.fp32_precision", "tf32", "medium"),
         ("mkldnn.matmul.fp32_precision", "ieee", "medium"),
@@ -78,6 +80,8 @@ def test_saving_and_restoring_allow_tf32_changes_nothing(restored, name):
 
 def test_a_block_of_flags_and_a_trace_leave_nothing_behind(restored, fresh_dynamo):
     with torch.backends.flags(fp32_precision="ieee"):
+        assert _C.precision() == Precision.HIGHEST.value
+    with torch.backends.cudnn.flags(allow_tf32=False):
         assert _C.precision() == Precision.HIGHEST.value
     assert settings() == (Precision.DEFAULT, "highest")
     torch.set_float32_matmul_precision("medium")

@@ -33,6 +33,18 @@ def test_device_time_is_charged_to_the_ops():
     assert "Self TPU" in profiler.key_averages().table()
 
 
+def test_the_older_profiler_and_the_keys_for_sorting(capfd):
+    x = torch.ones(512, 512).to("tpu")
+    with torch.autograd.profiler.profile(use_device="tpu") as profiler:
+        x[0, :2] + 1
+        (x @ x).cpu()
+    averages = profiler.key_averages()
+    assert {each.key: each.tpu_time_total for each in averages}["aten::mm"] > 0
+    for key in ("{}_time_total", "self_{}_time_total", "self_{}_memory_usage"):
+        assert averages.table(sort_by=key.format("tpu")) == averages.table(sort_by=key.format("device"))
+    assert "ASSERT" not in capfd.readouterr().err
+
+
 def test_each_program_compile_and_transfer_leads_to_its_op_and_its_line(tmp_path, mode):
     torch.tpu.init()
     testing.forget_programs()

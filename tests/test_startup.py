@@ -41,6 +41,20 @@ def test_cpu_programs_do_not_start_the_runtime():
     assert "Systolic" not in result.stderr
 
 
+def test_a_fork_of_the_random_state_may_hold_the_first_use():
+    run_python(
+        """
+        import torch
+
+        with torch.random.fork_rng():
+            within = torch.randn(4, device="tpu")
+        with torch.random.fork_rng(enabled=False):
+            assert torch.equal(within, torch.randn(4, device="tpu"))
+        assert not torch.equal(within, torch.randn(4, device="tpu"))
+        """
+    )
+
+
 def test_the_first_use_says_once_that_this_is_the_host():
     result = run_python("import torch; torch.ones(1, device='tpu').cpu(); torch.ones(2).tpu().cpu()")
     assert len(result.stderr.splitlines()) == 1

@@ -26,5 +26,5 @@ def _describe_mismatch(installed: str) -> str:
         return f"{NATIVE.parent} has not been built. Run `make build` in its checkout, or `pip install .`"
     return (
         f"Systolic was built for torch {', '.join(built)}, but torch {installed} is installed. Run "
-        f"`pip install 'torch=={built[-1]}.*'`, or install Systolic from its source, which builds for your torch"
+        f"`pip install 'torch=={built[-1]}.*'`. A build from Systolic's source serves any torch from 2.11 to 2.15"
     )

@@ -9,8 +9,6 @@
 
 namespace systolic {
 
-std::atomic<int> device_alias;
-
 namespace {
 
 void check_index(c10::DeviceIndex index) {

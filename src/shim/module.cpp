@@ -238,7 +238,7 @@ PYBIND11_MODULE(_C, m) {
   m.def("is_forked", is_forked);
   m.def("place_in_slice", [] { return std::tuple(runtime_info()->device_place, runtime_info()->device_count); });
   m.def("device_attribute", device_attribute);
-  m.def("set_device_alias", [](int index) { device_alias = index; });
+  m.def("set_device_alias", set_device_alias);
   m.def("configure_cache", configure_cache);
   m.def("stats", stats);
   m.def("set_memory_limit", [](int64_t bytes) { device_set_memory_limit(core_device, bytes); }, Waits());

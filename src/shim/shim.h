@@ -116,10 +116,14 @@ std::optional<PinnedMemory> hold_pinned(const at::Tensor &host, const at::Tensor
 // If the tensor is pinned, waits for the non-blocking copies that write to it.
 void wait_for_downloads(const at::Tensor &host);
 
-// device.cpp
+// local_rank.cpp
 
 // A second index that means this process's device: its local rank.
 extern std::atomic<int> device_alias;
+void set_device_alias(int index);
+
+// device.cpp
+
 inline thread_local c10::StreamId current_stream = 0;
 constexpr const char *kOnlyStrided =
     "on the tpu device this op makes only strided tensors; convert its result, as with `.to_sparse()`";

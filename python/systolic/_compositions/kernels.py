@@ -5,7 +5,8 @@ from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 
 import torch
-from torch._C._dynamo import eval_frame
+
+from systolic._base.dynamo import hide_from_dynamo
 
 DENSE, COO, COMPRESSED, NESTED = "PrivateUse1", "SparsePrivateUse1", "SparseCsrPrivateUse1", "NestedTensorPrivateUse1"
 
@@ -14,14 +15,10 @@ _library = torch.library.Library("aten", "IMPL")
 _fallbacks = torch.library.Library("_", "IMPL")
 
 
+@hide_from_dynamo
 def _run(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     with torch._C.DisableTorchFunction():
         return function(*args, **kwargs)
-
-
-# Dynamo would otherwise try to compile a kernel that runs between two of its graphs.
-_SKIP = eval_frame._FrameAction.SKIP
-eval_frame.set_code_exec_strategy(_run.__code__, eval_frame._FrameExecStrategy(_SKIP, _SKIP))
 
 
 def register(name: str, function: Callable[..., Any], *keys: str) -> None:

@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple
 
 from systolic import _C
 from systolic._base import env
+from systolic._base.dynamo import hide_from_dynamo
 from systolic._diagnostics import differences, recompiles, source_line, trace_log
 
 _MOST_WATCHED = 4096
@@ -107,6 +108,7 @@ def explain() -> Iterator[Explanation]:
         _C.set_verbose(_state.is_verbose)
 
 
+@hide_from_dynamo
 def on_events(events: list[_C.CutEvent | _C.ReadEvent | _C.ProgramEvent]) -> None:
     """Called by the core, on the thread whose work caused the events."""
     source = source_line.current()

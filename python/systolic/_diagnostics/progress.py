@@ -2,12 +2,15 @@
 
 import sys
 
+from systolic._base.dynamo import hide_from_dynamo
+
 _PATIENCE_SECONDS = 2.0
 _CLEAR_LINE = "\r\x1b[K"
 
 _is_showing = False
 
 
+@hide_from_dynamo
 def on_wait(seconds: float, is_compiling: bool) -> None:
     """Called by the core ten times a second during a wait, and with a negative time after it."""
     global _is_showing

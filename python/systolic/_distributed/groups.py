@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore
 
 from systolic import _C
+from systolic._base.dynamo import hide_from_dynamo
 from systolic._distributed import watcher
 from systolic._distributed.backend import handshake_stage
 from systolic._runtime import startup
@@ -77,6 +78,7 @@ def create(options: Any, world_size: int | None = None) -> _C.Backend:
     return backend
 
 
+@hide_from_dynamo
 def connect(name: Any, timeout: datetime.timedelta) -> _C.Backend:
     """`create` for a group that was made without the device. The shim calls this at its first collective there."""
     c10d: Any = dist.distributed_c10d

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from systolic._base.dynamo import hide_from_dynamo
 from systolic._diagnostics import source_line
 
 
@@ -25,6 +26,7 @@ _numbers: dict[Site, int] = {}
 _lines_by_autograd_node: dict[int, str] = {}
 
 
+@hide_from_dynamo
 def current() -> int:
     """The shim calls this for each op."""
     node = torch._C._current_autograd_node()

@@ -118,6 +118,18 @@ def follow_flags(_module: Any) -> None:
     torch._C._set_fp32_precision_setter = setting_flag
 
 
+def follow_cudnn(cudnn: Any) -> None:
+    set_flag = torch._C._set_cudnn_allow_tf32
+
+    def setting_flag(allowed: bool) -> None:
+        set_flag(allowed)
+        for op in ("conv", "rnn"):
+            _note_flag(op, None if allowed else Precision.HIGHEST)
+
+    # The attribute holds its own reference to the function that `cudnn.flags` calls.
+    torch._C._set_cudnn_allow_tf32 = vars(cudnn.CudnnModule)["allow_tf32"].setter = setting_flag  # type: ignore[assignment]
+
+
 def _warn_if_slow(level: Precision) -> None:
     global _has_warned
     if level in _SLOWDOWNS and startup.platform().multiplies_in_bf16 and not _has_warned:

@@ -37,12 +37,6 @@ def _set_default_backend(group: dist.ProcessGroup) -> None:
         group._set_default_backend(kinds.GLOO)
 
 
-def make_room_for_local_rank(functions: Any) -> None:
-    """PyTorch keeps a stream for each device here, and looks one up by its index before the backend sees that."""
-    if rank := startup.adopt_local_rank():
-        functions._streams = [None] * (rank + 1)
-
-
 def add_windows(_module: Any) -> None:
     """PyTorch would ask the backend's C++ class, and our windows are written in Python."""
     group_type: Any = dist.ProcessGroup

@@ -2,13 +2,13 @@
 
 import contextlib
 import functools
-import math
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._dynamo import eval_frame
+
+from systolic._base.dynamo import hide_from_dynamo
 
 aten = torch.ops.aten
 _library = torch.library.Library("aten", "IMPL")
@@ -23,17 +23,10 @@ _COMPOSITES = (
 
 
 def register_kernels(_module: Any) -> None:
-    _hide_from_dynamo(_serve)
     _register_composites(_library, "AutogradPrivateUse1")
     _register_for_inference()
     pack = aten._pack_padded_sequence.default
     _library.impl(pack, functools.partial(_serve, pack, torch.DispatchKey.CompositeExplicitAutograd), "PrivateUse1")
-
-
-def _hide_from_dynamo(kernel: Any) -> None:
-    """It would otherwise try to compile a kernel that runs between two of its graphs."""
-    skip = eval_frame._FrameAction.SKIP
-    eval_frame.set_code_exec_strategy(kernel.__code__, eval_frame._FrameExecStrategy(skip, skip))
 
 
 def _register_composites(library: torch.library.Library, key: str) -> None:
@@ -46,6 +39,7 @@ def _register_for_inference() -> None:
     _register_composites(_for_inference[0], "PrivateUse1")
 
 
+@hide_from_dynamo
 def _serve(op: Any, own_key: torch.DispatchKey, *args: Any) -> Any:
     """A call that the device's ops cannot serve, or that is wrong, gets the result or the error of PyTorch's kernel."""
     # A program without such layers should not wait for this import.
@@ -68,7 +62,7 @@ def compose_cells_for_tangents(forward_ad: Any) -> None:
             return op._op_dk(torch.DispatchKey.Autograd, *args)
         return *formula(*args), args[2].new_empty(0)
 
-    _hide_from_dynamo(serve)
+    hide_from_dynamo(serve)
     for op, formula in ((aten._thnn_fused_lstm_cell, _lstm_cell), (aten._thnn_fused_gru_cell, _gru_cell)):
         _library.impl(op.default, functools.partial(serve, op.default, formula), "AutogradPrivateUse1")
 
@@ -108,21 +102,3 @@ def keep_decompositions(exported_program: Any) -> None:
             yield
 
     exported_program._override_composite_implicit_decomp = without_our_kernels
-
-
-def count_flops(flop_counter: Any) -> None:
-    """Each matrix multiplies every step of every sequence once, and once or twice more for the gradients."""
-
-    def flops(x: torch.Size, matrices: list[torch.Size]) -> int:
-        return 2 * math.prod(x[:-1]) * sum(math.prod(each) for each in matrices if len(each) == 2)
-
-    def forward(x: torch.Size, _lengths: object, weights: list[torch.Size], *_: object, **_results: object) -> int:
-        return flops(x, weights)
-
-    def backward(x: torch.Size, _lengths: object, weights: list[torch.Size], *rest: Any, **_results: object) -> int:
-        wants_input, *wanted = rest[-1]
-        for_weights = [each for each, is_wanted in zip(weights, wanted, strict=False) if is_wanted]
-        return flops(x, weights if wants_input else weights[1:]) + flops(x, for_weights)
-
-    flop_counter.register_flop_formula(torch.ops.tpu._recurrent_layer)(forward)
-    flop_counter.register_flop_formula(torch.ops.tpu._recurrent_layer_backward)(backward)

@@ -7,6 +7,7 @@ program that never names it runs as if Systolic were absent. `src/shim/accelerat
 from collections.abc import Callable
 
 from systolic import _C
+from systolic._base.dynamo import hide_from_dynamo
 
 # These look for an accelerator by asking the outside backend's module whether it is available, whatever its name.
 SEARCHING_MODULES = ("torch._utils", "torch.distributed.checkpoint.filesystem")
@@ -36,6 +37,7 @@ def when_chosen(action: Callable[[], object]) -> None:
         action()
 
 
+@hide_from_dynamo
 def on_first_use() -> None:
     """The shim calls this once, after `choose` or an op has made the device the accelerator."""
     global is_hidden

@@ -14,6 +14,7 @@ import torch
 
 from systolic import _C
 from systolic._base import env, protobuf
+from systolic._base.dynamo import hide_from_dynamo
 from systolic._diagnostics import source_line
 from systolic._runtime import startup
 
@@ -26,6 +27,7 @@ _VALUE_FIELDS = {str: 1, bool: 2, int: 3}
 _destination: Path | None = None
 
 
+@hide_from_dynamo
 def source() -> str:
     """The user's line."""
     return for_trace(str(source_line.current()))

@@ -11,6 +11,7 @@ from typing import Any
 
 from systolic import _C
 from systolic._base import env
+from systolic._base.dynamo import hide_from_dynamo
 from systolic._diagnostics import explain
 from systolic._runtime import buckets, cache_settings, hardware, plugins, selection
 
@@ -83,6 +84,7 @@ def _call_waiting() -> None:
         action()
 
 
+@hide_from_dynamo
 def start(*, announces: bool = True) -> None:
     """Does nothing once it has succeeded. After a failure, the next use tries again."""
     with _lock:

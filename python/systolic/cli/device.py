@@ -1,5 +1,6 @@
 """What the commands that use the device begin with."""
 
+import importlib.util
 import warnings
 
 from systolic import _autoload
@@ -14,6 +15,8 @@ def register() -> selection.Choice:
             'the device "tpu" is not registered, because TORCH_TPU_PLATFORM is off or this machine has a CUDA GPU and '
             "no TPU. Set TORCH_TPU_PLATFORM to host or cuda"
         )
+    if not importlib.util.find_spec("torch"):
+        raise RuntimeError("torch is not installed. Run `pip install 'torch<2.16'`")
     warnings.filterwarnings("ignore", _autoload.WARNING)
     import torch
 
