@@ -200,4 +200,5 @@ class Adapters(Extension):
                 # This layer looks up its rows by itself.
                 table = stacks[id(layer.lora_a_stacked)]
                 layer.lora_a_stacked_2d = table.flatten(0, 1)
-                layer.punica_wrapper._embeddings_indices = slots.clamp(min=0) * table.shape[1]
+                indices = versions.embedding_indices(slots.clamp(min=0), table.shape[1])
+                layer.punica_wrapper._embeddings_indices = indices

@@ -64,6 +64,11 @@ def disabled_lora_modules(manager: Any) -> set[str]:
     return set() if IS_OLDER else manager.disabled_embedding_modules
 
 
+def embedding_indices(slots: Any, vocabulary: int) -> Any:
+    """For an embedding's adapters, the older one takes the first row of each token's slot, and the newer the slot."""
+    return slots * vocabulary if IS_OLDER else slots
+
+
 def known_tokens(new_request: Any) -> list[int]:
     """The newer one sends a request that was preempted as a new one, with what it has generated."""
     return list(new_request.prompt_token_ids if IS_OLDER else new_request.prefill_token_ids)
