@@ -7,6 +7,7 @@ from vllm import SamplingParams
 
 from systolic.integrations.vllm import launcher
 from systolic.integrations.vllm.pending import Download
+from systolic.integrations.vllm.sampler import Sampler
 from tests.integrations.vllm.engines import checked_for_h100, complete, tokens_of, warm_engine
 from tests.integrations.vllm.models import greedy, random_prompts, save_tiny
 from tests.support import counted
@@ -52,3 +53,14 @@ def test_tokens_in_flight_survive_stops_aborts_and_resets(tmp_path):
                 # This preempts every request, and discards the tokens that are in flight.
                 assert core.reset_prefix_cache(reset_running_requests=True)
     assert finished == {0: expected[0][:5]} | dict(list(enumerate(expected))[2:])
+
+
+def test_the_error_of_a_step_is_not_hidden_by_the_next(tmp_path):
+    """That one is scheduled before the error is read, and needs the token that was never chosen."""
+    save_tiny(tmp_path)
+    with (
+        warm_engine(tmp_path) as llm,
+        mock.patch.object(Sampler, "choose", side_effect=MemoryError("no room for the logits")),
+        pytest.raises(MemoryError, match="no room for the logits"),
+    ):
+        complete(llm, random_prompts(5), 4)

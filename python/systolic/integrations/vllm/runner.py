@@ -25,6 +25,7 @@ class Runner:
         self._schedule: Any = None
         self._spans: list[Span] = []
         self._launched: list[Launch] = []
+        self._failure: Exception | None = None
 
     def warm_up(self) -> None:
         """Launches each program on padding alone."""
@@ -35,6 +36,9 @@ class Runner:
 
     def launch(self, schedule: Any) -> None:
         """Starts the model on a SchedulerOutput, and does not wait."""
+        if self._failure:
+            # vLLM launches a step before it reads the last one's error, and the requests lack that one's tokens.
+            raise self._failure
         spans = batch.apply_schedule(self.requests, schedule)
         for extension in self.model.extensions:
             extension.prepare(schedule, spans)
@@ -43,7 +47,11 @@ class Runner:
     def sample(self, grammar: Any) -> ModelRunnerOutput | Outcome:
         """Ends the step that was launched. With asynchronous scheduling, it does not wait for that."""
         output = versions.blank_output(list(self._schedule.num_scheduled_tokens))
-        return self._ending.finish(self._launched, output, grammar_masks(self._schedule, grammar))
+        try:
+            return self._ending.finish(self._launched, output, grammar_masks(self._schedule, grammar))
+        except Exception as error:
+            self._failure = error
+            raise
 
     def propose(self) -> DraftTokenIds | None:
         """Drafts for the requests of the step that has ended."""
