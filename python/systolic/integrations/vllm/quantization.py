@@ -43,7 +43,7 @@ def load_model(config: Any, prefix: str) -> torch.nn.Module:
     )
     if scheme:
         # The filter would drop the codes of another rank's experts, but keep their scales. Neither is read anyway.
-        loader._init_ep_weight_filter = lambda _: None
+        loader._init_ep_weight_filter = lambda *_: None
     # Only for an unquantized model does vLLM check that the checkpoint has every weight.
     name, model_config.quantization = model_config.quantization, None
     try:
