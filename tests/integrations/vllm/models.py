@@ -98,7 +98,9 @@ def round_cache(model, dtype):
             return super().update(*(each.to(dtype).to(each.dtype) for each in (keys, values)), *arguments, **keywords)
 
     def replace_cache(_model, arguments, keywords):
-        return arguments, keywords | {"past_key_values": Cache()}
+        # Transformers has renamed the argument, and ignores the old name if it gets both.
+        (name,) = keywords.keys() & {"cache", "past_key_values"}
+        return arguments, keywords | {name: Cache()}
 
     model.model.register_forward_pre_hook(replace_cache, with_kwargs=True)
 
