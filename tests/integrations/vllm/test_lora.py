@@ -74,7 +74,9 @@ def test_adapters_share_batches_and_take_turns_in_the_slots(folder, models):
         other = save_adapter(models["base"], folder / "other", seed=1, **KINDS["some"])
         core.add_lora(adapters[1])
         core.add_lora(LoRARequest("every", 1, str(folder / "other"), load_inplace=True))
-        assert tokens_of(complete(llm, prompts[:1], 12, adapters=adapters[1])) == [greedy(other, prompts[0], 12)]
+        # This request loads nothing, since an adapter has its number.
+        replaced = LoRARequest("every", 1, str(folder / "other"))
+        assert tokens_of(complete(llm, prompts[:1], 12, adapters=replaced)) == [greedy(other, prompts[0], 12)]
         assert core.pin_lora(1)
         assert core.remove_lora(1)
         assert 1 not in core.list_loras()
