@@ -80,6 +80,9 @@ class _Layers(LRUCacheLoRAModelManager):
             *(f"{name.rpartition('.')[0]}." for name, module in modules if isinstance(module, MoERunner)),
         )
         super().__init__(model, **options)
+        # vLLM knows a layer by only one of its names, and would blame an adapter that has another. We name the limit.
+        linear = [name for name, module in modules if isinstance(module, LinearBase)]
+        self.supported_lora_modules += {name.rpartition(".")[2] for name in linear if self.is_bypassed(name)}
 
     def is_bypassed(self, name: str) -> bool:
         return f"{name}.".startswith(self._bypassed)
