@@ -135,6 +135,23 @@ def test_an_adapter_beside_experts(tmp_path, kind):
     assert greedy(base, prompt, 8) == plain != changed == greedy(adapted, prompt, 8)
 
 
+def test_adapters_of_a_scaled_embedding_in_every_slot(tmp_path):
+    base, (prompt,) = save_tiny(tmp_path / "base", "gemma"), random_prompts(20)
+    models, adapters = [base], [None]
+    for number in (1, 2):
+        path = tmp_path / str(number)
+        models.append(save_adapter(base, path, seed=number, spread=0.3, r=4, target_modules=["embed_tokens"]))
+        adapters.append(LoRARequest(str(number), number, str(path)))
+    # These come first, as vLLM 0.32 changes the classes of Transformers that it runs.
+    expected = [logprobs(model, prompt)[-1].max(0) for model in models]
+    assert len({round(float(each.values), 2) for each in expected}) == 3
+    with warm_engine(tmp_path / "base", model_impl="transformers", **WITH_ENDS) as llm:
+        outputs = complete(llm, [prompt] * 3, 1, [{"logprobs": 0}] * 3, adapters)
+    assert tokens_of(outputs) == [[int(each.indices)] for each in expected]
+    scores = [output.outputs[0].cumulative_logprob for output in outputs]
+    assert scores == pytest.approx([float(each.values) for each in expected], abs=1e-3)
+
+
 def test_an_adapter_for_the_chat_model(tmp_path):
     """Its head is tied to its embeddings."""
     base = AutoModelForCausalLM.from_pretrained(CHAT_MODEL, dtype=torch.float32)

@@ -117,6 +117,8 @@ class _Manager(LRUCacheWorkerLoRAManager):
                     f"the LoRA weights of {name} are for a layer of shape {shape}, but the model's has {shapes[name]}; "
                     "use an adapter that was trained for this model"
                 )
+            if isinstance(layer := layers.modules.get(name), VocabParallelEmbeddingWithLoRA):
+                weights.lora_b = weights.lora_b * versions.omitted_embedding_scale(layer.base_layer)
             # Through a product with zero, it would reach the rows of other adapters.
             if not (weights.lora_b * weights.scaling).isfinite().all():
                 raise ValueError(
@@ -137,6 +139,12 @@ def _write_slot(slot: torch.Tensor, *matrices_and_stacks: torch.Tensor) -> tuple
     return ()
 
 
+def _index_embedding(layer: Any, inputs: tuple[torch.Tensor]) -> None:
+    """Transformers' tokens are one row. Given flat indices, vLLM 0.32 would use the first token's slot for them all."""
+    slots = layer.punica_wrapper.slots.clamp(min=0).view_as(inputs[0])
+    layer.punica_wrapper._embeddings_indices = versions.embedding_indices(slots, layer.lora_a_stacked.shape[1])
+
+
 class Adapters(Extension):
     changes_head = True
 
@@ -151,6 +159,8 @@ class Adapters(Extension):
         self._host: dict[int, torch.Tensor] = {}
         for layer in self._layers.modules.values():
             self._move_to_host(layer)
+            if isinstance(layer, VocabParallelEmbeddingWithLoRA):
+                layer.register_forward_pre_hook(_index_embedding)
         self._stacks = [upload(each) for each in self._host.values()]
         self._write = Programs(_write_slot, self._stacks)
         self._uploaded: dict[int, object] = {}
@@ -167,6 +177,9 @@ class Adapters(Extension):
                     self._host[id(each)] = each[:, 0].mT
                 else:
                     self._host[id(each)] = each if is_embedding else each[:, 0]
+        # vLLM 0.36 multiplies a slot by this number when it fills it.
+        if isinstance(scale := getattr(layer.base_layer, "embed_scale", None), torch.Tensor):
+            layer.base_layer.embed_scale = scale.cpu()
         if (order := getattr(layer, "sharded_to_full_mapping_gpu", None)) is not None:
             unpad(order)
 
@@ -201,7 +214,4 @@ class Adapters(Extension):
             layer.punica_wrapper.slots, layer.punica_wrapper.stacks = slots, stacks
             if isinstance(layer, VocabParallelEmbeddingWithLoRA):
                 # This layer looks up its rows by itself.
-                table = stacks[id(layer.lora_a_stacked)]
-                layer.lora_a_stacked_2d = table.flatten(0, 1)
-                indices = versions.embedding_indices(slots.clamp(min=0), table.shape[1])
-                layer.punica_wrapper._embeddings_indices = indices
+                layer.lora_a_stacked_2d = stacks[id(layer.lora_a_stacked)].flatten(0, 1)

@@ -69,6 +69,11 @@ def embedding_indices(slots: Any, vocabulary: int) -> Any:
     return slots * vocabulary if IS_OLDER else slots
 
 
+def omitted_embedding_scale(embedding: Any) -> float:
+    """An embedding of Transformers may scale its rows. The older one would not scale what an adapter adds to them."""
+    return float(getattr(embedding, "embed_scale", 1)) if IS_OLDER else 1
+
+
 def known_tokens(new_request: Any) -> list[int]:
     """The newer one sends a request that was preempted as a new one, with what it has generated."""
     return list(new_request.prompt_token_ids if IS_OLDER else new_request.prefill_token_ids)
