@@ -39,23 +39,27 @@ def test_generate(name, dtype):
 
     def generate(model, **options):
         batch = tokenizer(PROMPTS, padding=True, return_tensors="pt").to(model.device)
-        return model.generate(**batch, max_new_tokens=4, pad_token_id=tokenizer.pad_token_id, **options).cpu()
+        options |= {"pad_token_id": tokenizer.pad_token_id, "return_dict_in_generate": True, "output_logits": True}
+        return model.generate(**batch, max_new_tokens=4, **options)
 
     for options in ({}, {"num_beams": 3, "no_repeat_ngram_size": 3}):
-        tokens = generate(model, do_sample=False, **options)
+        tokens = generate(model, do_sample=False, **options).sequences
         assert " eight," in tokenizer.decode(tokens[1])
         if dtype == torch.float32:
-            assert_same(tokens, generate(on_cpu(name), do_sample=False, **options))
+            assert_same(tokens, generate(on_cpu(name), do_sample=False, **options).sequences)
 
     samples = []
     for seed in (0, 0, 1):
         torch.manual_seed(seed)
         samples.append(generate(model, do_sample=True, top_k=20, top_p=0.99, temperature=1.5, repetition_penalty=1.01))
-    assert torch.equal(samples[0], samples[1])
-    assert not torch.equal(samples[0], samples[2])
+    first, again, other = (each.sequences.cpu() for each in samples)
+    assert torch.equal(first, again)
+    assert not torch.equal(first, other)
+    # The ranks are by the logits that were sampled, since bfloat16 makes ties of dozens that float32 tells apart.
+    logits = torch.stack(samples[0].logits)[:, 1].cpu()
+    assert (logits > logits.gather(1, first[1, -4:, None])).sum(1).max() < 25, "a token is not among the top 20"
     with torch.no_grad():
-        logits = on_cpu(name)(samples[0][1:]).logits[0, -5:-1]
-    assert (logits > logits.gather(1, samples[0][1, -4:, None])).sum(1).max() < 25, "a token is not among the top 20"
+        assert_near(logits.log_softmax(1), on_cpu(name)(first[1:]).logits[0, -5:-1].log_softmax(1), dtype)
 
 
 @DTYPES
