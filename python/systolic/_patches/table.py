@@ -635,6 +635,7 @@ _OF_LIBRARIES = (
         (
             "torchtitan.models.common.attention:create_varlen_metadata_for_document",
             *(f"torch.nn.attention.varlen:_varlen_attn{name}.register_kernel" for name in ("", "_backward")),
+            "torch.nn.attention.varlen:_varlen_attn_fake",
         ),
         "From 0.4 on its models use varlen_attn, which has kernels only for CUDA",
         "torchtitan 0.3 and 0.4",

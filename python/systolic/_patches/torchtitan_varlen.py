@@ -29,6 +29,15 @@ _recordings: dict[tuple[object, ...], Recording] = {}
 def register_kernels() -> None:
     varlen._varlen_attn.register_kernel("tpu")(_forward)
     varlen._varlen_attn_backward.register_kernel("tpu")(_backward)
+    varlen._varlen_attn.register_fake(_fake_forward)
+
+
+def _fake_forward(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
+    """Before torch 2.15, the tracer takes the output to be as wide as the query, and not as the value."""
+    output, *others = varlen._varlen_attn_fake(query, key, value, *args, **kwargs)
+    if query.device.type == "tpu" and output.shape[-1] != value.shape[-1]:
+        output = query.new_empty((*query.shape[:-1], value.shape[-1]))
+    return output, *others
 
 
 def _forward(
