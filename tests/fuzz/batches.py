@@ -3,6 +3,7 @@
 import collections
 import faulthandler
 import functools
+import sys
 
 from tests.fuzz import programs, regions
 from tests.fuzz.check import check
@@ -26,7 +27,7 @@ def fails_with(kind, program):
 
 
 def check_batch(seeds):
-    faulthandler.enable()
+    faulthandler.enable(sys.__stderr__)
     regions.forget()
     totals = collections.Counter(programs=len(seeds))
     for seed in seeds:
