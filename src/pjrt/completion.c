@@ -1,10 +1,13 @@
 // completion.c: waiting for work on the device.
+#include <stdatomic.h>
+
 #include "base/memory.h"
 #include "pjrt/client.h"
 
 typedef struct {
   void (*notify)(void *context);
-  void *context;
+  // The plugin orders its callback after our request, but TSan cannot see into it. This atomic shows that order.
+  _Atomic(void *) context;
 } Notification;
 
 bool completion_is_ready(Completion *completion) {
@@ -17,14 +20,18 @@ bool completion_is_ready(Completion *completion) {
 }
 
 static void deliver(PJRT_Error *error, void *argument) {
-  Notification notification = *(Notification *)argument;
-  free(argument);
+  Notification *notification = argument;
+  void *context = atomic_load_explicit(&notification->context, memory_order_acquire);
+  void (*notify)(void *) = notification->notify;
+  free(notification);
   error_destroy(plugin_take_error(pjrt_client.api, error));
-  notification.notify(notification.context);
+  notify(context);
 }
 
 void completion_notify(Completion *completion, void (*notify)(void *context), void *context) {
-  Notification *notification = mem_copy(&(Notification){notify, context}, sizeof *notification);
+  Notification *notification = mem_alloc(sizeof *notification);
+  notification->notify = notify;
+  atomic_store_explicit(&notification->context, context, memory_order_release);
   PJRT_Event_OnReady_Args request = {.event = completion, .callback = deliver, .user_arg = notification};
   Error *refusal = CLIENT_CALL(Event_OnReady, &request);
   if (!refusal) return;
