@@ -15,6 +15,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from systolic import _C
+from systolic._base.dynamo import hide_from_dynamo
 from systolic._offline import sites
 from systolic._offline.reach import Reach, reach
 
@@ -31,6 +32,7 @@ class Trace:
     """The programs of each graph of `torch.compile` that it ran, for the target that was given."""
 
 
+@hide_from_dynamo
 def on_compiled_graph(programs_for: Callable[[str | None], list[str]]) -> None:
     """The shim calls this after each call of a compiled graph, and lends the function for the call."""
     _compiled_graphs.update(dict.fromkeys(programs_for(_target)))

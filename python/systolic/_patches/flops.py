@@ -27,7 +27,10 @@ def count_recurrent_layers(flop_counter: Any) -> None:
 
 
 def count_attention(flop_counter: Any) -> None:
-    """As PyTorch counts CUDA's kernels: masks save nothing, and the backward pass computes the scores again."""
+    """As PyTorch counts CUDA's kernels: masks save nothing, and the backward pass computes the scores again.
+
+    PyTorch's own formulas refuse grouped heads in torch 2.11.
+    """
 
     def flops(query: torch.Size, key: torch.Size, width: int) -> int:
         return 2 * math.prod(query[:-1]) * key[-2] * width

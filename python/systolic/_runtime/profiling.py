@@ -58,6 +58,7 @@ def _decode_settings(text: str) -> dict[str, Any]:
     return settings
 
 
+@hide_from_dynamo
 def start(settings_text: str) -> None:
     """Pending ops are launched first, so that the profile is not charged for them."""
     global _destination
@@ -78,6 +79,7 @@ def start(settings_text: str) -> None:
         warnings.warn(f"No .xplane.pb will be written: {error}", stacklevel=1)
 
 
+@hide_from_dynamo
 def stop() -> None:
     """Waits for the device, but leaves its errors to the next read."""
     global _destination
