@@ -112,6 +112,14 @@ def test_commands_give_that_message_once(command, other_shims):
     assert "Traceback" not in result.stderr
 
 
+def test_a_command_says_that_torch_is_missing():
+    code = "import sys; sys.modules['torch'] = None; from systolic import cli; exit(cli.main(['ops']))"
+    result = run_python(code, check=False)
+    assert result.returncode == 1
+    assert "torch is not installed" in result.stderr
+    assert "Traceback" not in result.stderr
+
+
 @pytest.mark.parametrize("module", ["systolic.testing", "systolic.recording", "systolic.tpu"])
 def test_a_module_of_ours_may_be_imported_before_torch(module):
     result = run_python(f"import {module}, torch; assert torch.ones(2, device='tpu').sum().item() == 2")
