@@ -25,6 +25,7 @@ def parse() -> argparse.Namespace:
     add = parser.add_argument
     add("--host", action="store_true", help="use the host runtime and small sizes, and so no GPU")
     add("--report", type=Path, default=plan.ROOT / "build/gpu-check.md", help="default: build/gpu-check.md")
+    add("--no-build", action="store_true", help="use python/systolic/_native as it is, such as one from a wheel")
     add("--logs", type=Path, metavar="FOLDER", help="keep each job's whole output and its figures there")
     add(
         "--seconds",
@@ -52,7 +53,9 @@ def main() -> int:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     with tempfile.TemporaryDirectory(prefix="systolic-gpu-check-", ignore_cleanup_errors=True) as folder:
         cores = len(os.sched_getaffinity(0))
-        own = plan.make(Path(folder), cores, on_host=arguments.host, workloads=arguments.workloads)
+        own = plan.make(
+            Path(folder), cores, on_host=arguments.host, workloads=arguments.workloads, builds=not arguments.no_build
+        )
         announced = set()
 
         def write_report() -> None:

@@ -42,7 +42,7 @@ class Plan:
         return [self.build, self.facts, *self.checks, *self.steps.values()]
 
 
-def make(folder: Path, cores: int, *, on_host: bool, workloads: Sequence[str] = NAMES) -> Plan:
+def make(folder: Path, cores: int, *, on_host: bool, workloads: Sequence[str] = NAMES, builds: bool = True) -> Plan:
     """The jobs keep their files in the folder."""
     _write_metadata(folder / "site")
     lacks = not all(map(importlib.util.find_spec, KIT_PACKAGES))
@@ -64,7 +64,8 @@ def make(folder: Path, cores: int, *, on_host: bool, workloads: Sequence[str] = 
         tuned = f"--xla_gpu_per_fusion_autotune_cache_dir={folder / 'tuned'}"
         shared["XLA_FLAGS"] = f"{tuned} {os.environ.get('XLA_FLAGS', '')}".strip()
     ours = shared | {"TORCH_TPU_PLATFORM": "host" if on_host else "cuda"}
-    build = Job("build", ["sh", "-ec", _build_script(cores)], folder / "build", shared, max(cores // 2, 2))
+    script = _build_script(cores) if builds else "ls python/systolic/_native"
+    build = Job("build", ["sh", "-ec", script], folder / "build", shared, max(cores // 2, 2))
 
     def check(name: str, processes: int, *arguments: object) -> Job:
         return Job(name, _module(*arguments), folder / name.replace(" ", "-"), ours, processes, build)

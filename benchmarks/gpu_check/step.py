@@ -56,10 +56,18 @@ def warm_up(steps: Callable[[int], list[float]], is_ours: bool) -> None:
 
 
 def main(name: str, contender: str, where: str, stem: str) -> None:
+    def note(event: str) -> None:
+        print(f"{time.monotonic() - began:.1f} s, {time.process_time():.1f} s of CPU time: {event}")
+
+    began = time.monotonic()
     issued: list[float] = []
+    note("imported")
     steps = steps_for(name, contender, where == "gpu", lambda: issued.append(time.perf_counter()))
+    note("built the model")
     first = steps(1)
+    note("took the first step")
     warm_up(steps, contender in plan.OURS)
+    note("warmed up")
     Path(f"{stem}.ready").touch()
     sys.stdin.readline()
     count = math.ceil(ROUND_SECONDS / seconds_for(lambda: steps(1)))
