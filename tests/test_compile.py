@@ -333,6 +333,28 @@ def test_recurrent_layers_compile_whole():
     assert_same(on_device(x.to("tpu")), lstm(x))
 
 
+def test_a_whole_graph_may_ask_about_the_device():
+    def function(x):
+        properties = torch.tpu.get_device_properties(x.device)
+        answers = torch.tpu.is_initialized(), properties.major, properties.total_memory % 1000
+        return [x + each for each in (*answers, len(torch.tpu.get_device_name()), *torch.tpu.get_device_capability())]
+
+    x = torch.ones(2).to("tpu")
+    assert [each.tolist() for each in torch.compile(function, fullgraph=True)(x)] == [
+        each.tolist() for each in function(x)
+    ]
+
+
+@versions.needs_torch("2.12", "cannot trace a synchronization")
+def test_a_whole_graph_may_synchronize():
+    def function(x):
+        y = x + 1
+        torch.tpu.synchronize()
+        return y * 2
+
+    assert torch.compile(function, fullgraph=True)(torch.ones(2).to("tpu")).tolist() == [4, 4]
+
+
 def test_graphs_without_the_device_go_where_they_went(monkeypatch):
     from torch._inductor import compile_fx
 

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from systolic._base.dynamo import assume_constant_result
+
 _KEY = "tpu_named_scope"
 OFFLOADS = "tpu_offloads"
 """The annotation that says whether a node was traced on a stream that is pinned to the SparseCores."""
@@ -22,13 +24,10 @@ def annotated(name: str) -> Iterator[None]:
         yield
 
 
+@assume_constant_result
 def _within_traced(name: str) -> str:
     outer = torch.fx.traceback.get_current_meta().get("custom", {}).get(_KEY)
     return f"{outer}/{name}" if outer else name
-
-
-# What `torch.compiler.assume_constant_result` does, without its import of Dynamo.
-_within_traced._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def of_node(node: Any) -> str | None:

@@ -6,6 +6,7 @@ import sys
 import torch
 
 from systolic import _C
+from systolic._base.dynamo import assume_constant_result, is_tracing_whole_graph
 from systolic._runtime import accelerator, selection, startup
 
 DeviceLike = torch.device | str | int | None
@@ -43,6 +44,7 @@ def init() -> None:
     startup.start()
 
 
+@assume_constant_result
 def is_initialized() -> bool:
     """Whether the runtime has started, and can be used by this process."""
     return _C.is_started() and not _C.is_forked()
@@ -83,7 +85,7 @@ class device_of(device):  # noqa: N801
 def synchronize(device: DeviceLike = None) -> None:
     """Launches all pending ops, waits for the device, and raises any error that it found."""
     check_device(device)
-    if _C.is_started():
+    if is_tracing_whole_graph() or _C.is_started():
         torch.accelerator.synchronize()
 
 

@@ -2,10 +2,10 @@
 
 import dataclasses
 import os
-from typing import ClassVar
 
 from systolic import _C
 from systolic._base import env
+from systolic._base.dynamo import assume_constant_result
 from systolic._runtime import chips, hardware, startup
 from systolic.tpu._device import DeviceLike, check_device
 
@@ -29,8 +29,8 @@ class DeviceProperties:
     sparse_core_simd_width: int | None = None
 
     # See get_device_capability.
-    major: ClassVar[int] = 8
-    minor: ClassVar[int] = 0
+    major: int = 8
+    minor: int = 0
 
     def topology(self, world_size: int | None = None) -> tuple[int, ...]:
         """The grid of chips that so many of a host's devices form, by default all of them.
@@ -48,6 +48,7 @@ class DeviceProperties:
         return tuple(map(int, known[world_size].split(",")))
 
 
+@assume_constant_result
 def get_device_properties(device: DeviceLike = None) -> DeviceProperties:
     """The device's name, its memory, and a TPU's figures. Only on a GPU does this start the runtime."""
     check_device(device)

@@ -6,6 +6,7 @@ from typing import Self, cast
 import torch
 
 from systolic import _C
+from systolic._base.dynamo import is_tracing_whole_graph
 from systolic._runtime import accelerator
 from systolic.tpu._device import DeviceLike, check_device
 
@@ -79,17 +80,6 @@ class Event(torch.Event, metaclass=_EventType):
         )
 
 
-def _is_whole_graph() -> bool:
-    """Whether Dynamo may not break its graph. Its own streams survive no break, so they are used only then."""
-    from torch._dynamo.symbolic_convert import InstructionTranslator
-
-    return bool(InstructionTranslator.current_tx().one_graph)
-
-
-# What `torch.compiler.assume_constant_result` does, without its import of Dynamo.
-_is_whole_graph._dynamo_marked_constant = True  # type: ignore[attr-defined]
-
-
 def _stream_with_id(stream_id: int) -> Stream:
     return torch.Stream.__new__(Stream, stream_id=stream_id, device_index=0, device_type=_DEVICE_TYPE)
 
@@ -103,7 +93,8 @@ def default_stream(device: DeviceLike = None) -> Stream:
 def current_stream(device: DeviceLike = None) -> Stream:
     """This thread's stream."""
     check_device(device)
-    if torch.compiler.is_dynamo_compiling() and _is_whole_graph():
+    # Dynamo's own streams survive no graph break, so they are used only where there can be none.
+    if is_tracing_whole_graph():
         return cast("Stream", torch.accelerator.current_stream())
     accelerator.choose()
     return _stream_with_id(torch.accelerator.current_stream().stream_id)
@@ -137,6 +128,6 @@ class StreamContext(contextlib.ContextDecorator):
 
 def stream(stream: torch.Stream | None) -> StreamContext:
     """Makes the stream this thread's within a `with` block. None does nothing."""
-    if torch.compiler.is_dynamo_compiling() and _is_whole_graph():
+    if is_tracing_whole_graph():
         return cast("StreamContext", contextlib.nullcontext() if stream is None else stream)
     return StreamContext(stream)

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from systolic import _C
+from systolic._base.dynamo import assume_constant_result
 from systolic._runtime import startup
 from systolic.tpu.ops import _sparse_partitions as packing
 from systolic.tpu.ops._sparse_partitions import PAD_ID
@@ -29,14 +30,11 @@ class PackedBags(NamedTuple):
         return PackedBags(tuple(each.to(device) for each in self.csr), self.limits)
 
 
+@assume_constant_result
 def sparse_core_count() -> int:
     """For how many SparseCores this device lays embeddings out. One that has none imitates some."""
     startup.start()
     return _C.sparse_cores()
-
-
-# What torch.compiler.assume_constant_result does, without its import of Dynamo.
-sparse_core_count._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def shard_embedding_table(
