@@ -48,7 +48,7 @@ def float4_moves(x, index):
 
 @pytest.mark.usefixtures("fresh_dynamo")
 @pytest.mark.parametrize("wrap", [lambda function: function, compiled], ids=["eager", "compiled"])
-@versions.needs_torch("2.12", "has no where for float4 on the CPU")
+@versions.needs_torch("2.13", "has no where for float4 on the CPU")
 def test_float4_is_moved_viewed_and_compared(wrap):
     x, index = every_float4(), torch.tensor([3, 0, 15])
     with fused():
