@@ -112,13 +112,14 @@ fuzz: export XLA_FLAGS ?= --xla_backend_optimization_level=0 --xla_cpu_parallel_
 fuzz: $(INSTALLED)-dev build
 	$(BIN)/python -m tests.fuzz --jobs $(JOBS) $(ARGS)
 
-# Needs Clang, for libFuzzer.
+# Needs Clang, for libFuzzer. Only the files with parsers are instrumented, and the core supplies whatever they call.
 fuzz-parsers: $(INSTALLED)-fuzz build
 	mkdir -p build/fuzz/c build/fuzz/python
 	clang -std=c17 -D_GNU_SOURCE -O1 -g -fsanitize=fuzzer,$(ADDRESS) -fno-sanitize-recover=all -Isrc -o build/fuzz/parsers \
 	  -I$$(sed -n 's/^XXHASH_INCLUDE_DIR:PATH=//p' build/extension/CMakeCache.txt) \
 	  -I$$($(BIN)/python cmake/build_environment.py xla_plugins)/xla_cpu_pjrt/include tests/fuzz/parsers.c src/base/*.c \
-	  src/hlo/label.c src/cache/entry.c $(patsubst %,src/pjrt/%.c,check identity message offline options platform proto target workers)
+	  src/hlo/label.c src/cache/entry.c $(patsubst %,src/pjrt/%.c,check identity message offline options platform proto target workers) \
+	  build/extension/libcore.a
 	build/fuzz/parsers -max_total_time=120 -max_len=256 -artifact_prefix=build/fuzz/ $(ARGS) build/fuzz/c
 	$(BIN)/python -m tests.fuzz.parsers -max_total_time=120 -artifact_prefix=build/fuzz/ $(ARGS) build/fuzz/python
 

@@ -76,7 +76,7 @@ def parse(data):
     except ValueError as error:
         # Ours name what was being read. Python's own, from int() or float(), do not.
         if not isinstance(error, UnicodeError) and not any(
-            word in str(error) for word in ("TORCH_TPU", "FUZZED", "libtpu", "null byte")
+            word in str(error) for word in ("TORCH_TPU", "FUZZED", "the plugin", "the compiler", "null byte")
         ):
             raise
 
