@@ -336,13 +336,23 @@ def test_recurrent_layers_compile_whole():
 def test_a_whole_graph_may_ask_about_the_device():
     def function(x):
         properties = torch.tpu.get_device_properties(x.device)
-        answers = torch.tpu.is_initialized(), properties.major, properties.total_memory % 1000
+        answers = properties.major, properties.total_memory % 1000
         return [x + each for each in (*answers, len(torch.tpu.get_device_name()), *torch.tpu.get_device_capability())]
 
     x = torch.ones(2).to("tpu")
     assert [each.tolist() for each in torch.compile(function, fullgraph=True)(x)] == [
         each.tolist() for each in function(x)
     ]
+
+
+def test_a_compiled_function_sees_the_runtime_start():
+    run_python("""
+import torch
+function = torch.compile(lambda x: x + torch.tpu.is_initialized(), backend="eager")
+assert function(torch.zeros(())) == 0
+torch.tpu.init()
+assert function(torch.zeros(())) == 1
+""")
 
 
 @versions.needs_torch("2.12", "cannot trace a synchronization")

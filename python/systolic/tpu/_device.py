@@ -6,7 +6,7 @@ import sys
 import torch
 
 from systolic import _C
-from systolic._base.dynamo import assume_constant_result, is_tracing_whole_graph
+from systolic._base.dynamo import is_tracing_whole_graph
 from systolic._runtime import accelerator, selection, startup
 
 DeviceLike = torch.device | str | int | None
@@ -44,7 +44,6 @@ def init() -> None:
     startup.start()
 
 
-@assume_constant_result
 def is_initialized() -> bool:
     """Whether the runtime has started, and can be used by this process."""
     return _C.is_started() and not _C.is_forked()
