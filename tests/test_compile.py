@@ -357,12 +357,17 @@ assert function(torch.zeros(())) == 1
 
 @versions.needs_torch("2.12", "cannot trace a synchronization")
 def test_a_whole_graph_may_synchronize():
-    def function(x):
-        y = x + 1
+    @torch.compile(fullgraph=True)
+    def function(table, index):
+        rows = F.embedding(index, table)
         torch.tpu.synchronize()
-        return y * 2
+        return rows * 2
 
-    assert torch.compile(function, fullgraph=True)(torch.ones(2).to("tpu")).tolist() == [4, 4]
+    table = torch.ones(4, 2).to("tpu")
+    assert function(table, torch.tensor([1]).to("tpu")).tolist() == [[2, 2]]
+    # Nothing is read here, so only a call that waited for the device can know of the bad index.
+    with pytest.raises(IndexError, match="embedding"):
+        function(table, torch.tensor([4]).to("tpu"))
 
 
 def test_graphs_without_the_device_go_where_they_went(monkeypatch):
