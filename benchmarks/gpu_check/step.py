@@ -57,9 +57,8 @@ def warm_up(steps: Callable[[int], list[float]], is_ours: bool) -> None:
 
 def main(name: str, contender: str, where: str, stem: str) -> None:
     def note(event: str) -> None:
-        print(f"{time.monotonic() - began:.1f} s, {time.process_time():.1f} s of CPU time: {event}")
+        print(f"{time.strftime('%T')}, after {time.process_time():.1f} s of CPU time: {event}")
 
-    began = time.monotonic()
     issued: list[float] = []
     note("imported")
     steps = steps_for(name, contender, where == "gpu", lambda: issued.append(time.perf_counter()))
