@@ -67,8 +67,9 @@ static Val lower_batch_norm_update_stats(Builder *b, Args *args) {
   return val_tuple(b, VALS(as_vector(b, s.mean, saved), as_vector(b, s.variance, saved)));
 }
 
-// The gradient of standardization over dims, but for the factor rstd.
-static Val project(Builder *b, Val grad, Val normalized, DimSet dims) {
+// The gradient of standardization over the batch, but for the factor rstd.
+static Val project(Builder *b, Val grad, Val normalized) {
+  DimSet dims = ~DIM_BIT(CHANNEL);
   Val along = v_mul(b, normalized, v_mean_keepdim(b, v_mul(b, grad, normalized), dims));
   return v_sub(b, v_sub(b, grad, v_mean_keepdim(b, grad, dims)), along);
 }
@@ -98,7 +99,7 @@ static Val lower_batch_norm_backward(Builder *b, Args *args) {
   } else {
     s = standardize_by_running(b, args, input, arg_as(args, 8, val_dtype(grad)));
   }
-  Val projected = training ? project(b, grad, s.normalized, ~DIM_BIT(CHANNEL)) : grad;
+  Val projected = training ? project(b, grad, s.normalized) : grad;
   Val grad_input = v_mul(b, projected, weight ? v_mul(b, s.rstd, weight) : s.rstd);
   DType parameters = arg_dtype_or(args, 2, arg_dtype(args, training ? 5 : 3));
   if (builder_failed(b)) return val_poison();

@@ -1,4 +1,4 @@
-// channel_normalization.h: what batch and group normalization share. Their parameters have an element for each channel.
+// channel_normalization.h: helpers for the normalizations whose parameters have an element for each channel.
 //
 // Half types are computed in f32. Their parameters may be f32, and the saved statistics then are too.
 #pragma once
