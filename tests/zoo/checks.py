@@ -37,20 +37,28 @@ def _coverage(model, expected):
     return [] if reached >= 0.75 else [f"the inputs reach only {reached:.0%} of its weights"]
 
 
-def _verdict(actual, expected, run, model, given):
+def _same_draws(is_random):
+    return DrawsOnTheCpu() if is_random else contextlib.nullcontext()
+
+
+def _verdict(actual, expected, run, model, given, *, is_random):
     """A mismatch gets a second look, in which the CPU breaks ties as the device does in eager mode."""
     if not (failure := mismatch(actual, expected, _in_double(run, model, given))):
         return None, []
     on_device = moved(model, given, "tpu")
     with SharedTies() as ties:
-        run(*on_device)
-        if ties.picks and not mismatch(actual, run(*moved(model, given, "cpu")), _in_double(run, model, given)):
-            return None, ["it matches once ties in topk are broken alike"]
-    return failure, []
+        with _same_draws(is_random):
+            run(*on_device)
+        if not ties.picks and not ties.signs:
+            return failure, []
+        expected = run(*moved(model, given, "cpu"))
+    if mismatch(actual, expected, _in_double(run, model, given)):
+        return failure, []
+    return None, ["it matches once ties in topk and at a ReLU's zero are broken alike"]
 
 
-def _verdict_with_gradients(actual, expected, model, given):
-    failure, notes = _verdict(actual, expected, outputs_and_gradients, model, given)
+def _verdict_with_gradients(actual, expected, model, given, *, is_random):
+    failure, notes = _verdict(actual, expected, outputs_and_gradients, model, given, is_random=is_random)
     return failure, notes + _coverage(model, expected)
 
 
@@ -59,9 +67,9 @@ def eager(kind):
     model, given = specimen.model, specimen.inputs
     expected, is_random = _reference(outputs_and_gradients, model, given)
     on_device = moved(model, given, "tpu")
-    with DrawsOnTheCpu() if is_random else contextlib.nullcontext():
+    with _same_draws(is_random):
         actual = outputs_and_gradients(*on_device)
-    return _verdict_with_gradients(actual, expected, model, given)
+    return _verdict_with_gradients(actual, expected, model, given, is_random=is_random)
 
 
 def compiled(kind):
@@ -85,7 +93,7 @@ def compiled(kind):
             {name: each.shape for name, each in side.items() if "gradient" not in name} for side in (actual, expected)
         ]
         return None if shapes[0] == shapes[1] else "the shapes differ", ["it is random, so only shapes are compared"]
-    return _verdict_with_gradients(actual, expected, model, given)
+    return _verdict_with_gradients(actual, expected, model, given, is_random=is_random)
 
 
 def lengths(kind):
@@ -109,9 +117,9 @@ def lengths(kind):
 
     expected, is_random = _reference(run, model, prompts)
     on_device = moved(model, prompts, "tpu")
-    with DrawsOnTheCpu() if is_random else contextlib.nullcontext():
+    with _same_draws(is_random):
         actual = run(*on_device)
-    failure, notes = _verdict(actual, expected, run, model, prompts)
+    failure, notes = _verdict(actual, expected, run, model, prompts, is_random=is_random)
     return failure, notes + ([] if can_generate[0] else ["without generate()"])
 
 

@@ -1,11 +1,12 @@
-"""Makes both devices choose alike, where a model draws random numbers or picks among equal scores."""
+"""Makes both devices choose alike, where a model draws random numbers or a last bit decides a choice."""
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-# Of the largest score.
+# Of a tensor's largest element.
 TIE = 1e-5
+RELU_GRADIENTS = (torch.ops.aten.threshold_backward.default, torch.ops.aten.leaky_relu_backward.default)
 
 
 class DrawsOnTheCpu(TorchDispatchMode):
@@ -27,25 +28,42 @@ class DrawsOnTheCpu(TorchDispatchMode):
 
 
 class SharedTies(TorchDispatchMode):
-    """Notes what each `topk` picks on the device. The CPU then picks the same, if by its own scores that is a tie."""
+    """Notes the device's choices. The CPU then makes the same ones, wherever its own values are a tie.
+
+    The choices are what `topk` picks, and on which side of zero the gradient of a ReLU finds each element.
+    """
 
     def __init__(self):
         super().__init__()
         self.picks = []
+        self.signs = []
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op in RELU_GRADIENTS:
+            args = (args[0], self._share_signs(args[1]), *args[2:])
         result = op(*args, **(kwargs or {}))
-        if op is not torch.ops.aten.topk.default:
-            return result
+        return self._share_picks(args, result) if op is torch.ops.aten.topk.default else result
+
+    def _share_signs(self, own):
+        if not own.is_cpu:
+            self.signs.append(own.cpu())
+        elif self.signs and (noted := self.signs.pop(0)).shape == own.shape and own.numel():
+            return torch.where(torch.maximum(own.abs(), noted.abs()) <= _slack(own), noted, own)
+        return own
+
+    def _share_picks(self, args, result):
         values, indices = result
         if not indices.is_cpu:
             self.picks.append(indices.cpu())
         elif self.picks and (picked := self.picks.pop(0)).shape == indices.shape and picked.numel():
             dim = args[2] if len(args) > 2 else -1
             scores = args[0].gather(dim, picked)
-            slack = TIE * values.nan_to_num(0, 0, 0).abs().max().item()
             is_sorted = len(args) < 5 or args[4]
             pair = (scores, values) if is_sorted else (scores.sort(dim).values, values.sort(dim).values)
-            if torch.allclose(*pair, rtol=0, atol=slack):
+            if torch.allclose(*pair, rtol=0, atol=_slack(values)):
                 return scores, picked
         return result
+
+
+def _slack(values):
+    return TIE * values.nan_to_num(0, 0, 0).abs().max().item()
