@@ -76,4 +76,7 @@ def main(arguments=None):
             f"{check}: {matched} match, {sum(bool(result.notes) for result in ran)} with a note; "
             f"{len(own) - len(ran)} more could not be built, or traced, on the CPU either"
         )
+    if not any(result.cases for result in results):
+        print("Nothing was compared: no model ran on the CPU")
+        return 1
     return int(any(result.failures for result in results))
