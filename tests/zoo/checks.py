@@ -54,7 +54,7 @@ def _verdict(actual, expected, run, model, given, *, is_random):
         expected = run(*moved(model, given, "cpu"))
     if mismatch(actual, expected, _in_double(run, model, given)):
         return failure, []
-    return None, ["it matches once ties in topk and at a ReLU's zero are broken alike"]
+    return None, ["it matches once ties in topk, in max and at a ReLU's zero are broken alike"]
 
 
 def _verdict_with_gradients(actual, expected, model, given, *, is_random):

@@ -30,7 +30,7 @@ class DrawsOnTheCpu(TorchDispatchMode):
 class SharedTies(TorchDispatchMode):
     """Notes the device's choices. The CPU then makes the same ones, wherever its own values are a tie.
 
-    The choices are what `topk` picks, and on which side of zero the gradient of a ReLU finds each element.
+    The choices are what `topk` and `max` pick, and on which side of zero the gradient of a ReLU finds each element.
     """
 
     def __init__(self):
@@ -42,7 +42,11 @@ class SharedTies(TorchDispatchMode):
         if op in RELU_GRADIENTS:
             args = (args[0], self._share_signs(args[1]), *args[2:])
         result = op(*args, **(kwargs or {}))
-        return self._share_picks(args, result) if op is torch.ops.aten.topk.default else result
+        if op is torch.ops.aten.topk.default:
+            return self._share_picks(args[0], args[2] if len(args) > 2 else -1, *result, len(args) < 5 or args[4])
+        if op is torch.ops.aten.max.dim:
+            return self._share_picks(args[0], args[1], *result, is_sorted=True)
+        return result
 
     def _share_signs(self, own):
         if not own.is_cpu:
@@ -51,18 +55,15 @@ class SharedTies(TorchDispatchMode):
             return torch.where(torch.maximum(own.abs(), noted.abs()) <= _slack(own), noted, own)
         return own
 
-    def _share_picks(self, args, result):
-        values, indices = result
+    def _share_picks(self, own, dim, values, indices, is_sorted):
         if not indices.is_cpu:
             self.picks.append(indices.cpu())
         elif self.picks and (picked := self.picks.pop(0)).shape == indices.shape and picked.numel():
-            dim = args[2] if len(args) > 2 else -1
-            scores = args[0].gather(dim, picked)
-            is_sorted = len(args) < 5 or args[4]
+            scores = own.gather(dim, picked if picked.dim() == own.dim() else picked.unsqueeze(dim)).view_as(values)
             pair = (scores, values) if is_sorted else (scores.sort(dim).values, values.sort(dim).values)
             if torch.allclose(*pair, rtol=0, atol=_slack(values)):
                 return scores, picked
-        return result
+        return values, indices
 
 
 def _slack(values):
